@@ -44,6 +44,13 @@ def soft_cap(parts: Tensor, cap: float) -> Tensor:
     return torch.tanh(add_parts(parts).float() / cap) * cap
 
 
+def new_cache(
+    slots: tuple[int, ...], heads: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Room for the keys or the values of one token in each slot. heads: (kv heads, head size)."""
+    return torch.empty(*slots, *heads, dtype=dtype, device=device)
+
+
 def rotate_and_store(
     qkv: Tensor, norm: Norm | None, rotations: Tensor, cache: Tensor, batch: Batch
 ) -> Tensor:

@@ -29,6 +29,9 @@ class Kernels:
         reference.add_norm
     )
     activate: Callable[[Tensor, Activation, torch.dtype], Tensor] = reference.activate
+    new_cache: Callable[[tuple[int, ...], tuple[int, int], torch.dtype, torch.device], Tensor] = (
+        reference.new_cache
+    )
     rotate_and_store: Callable[[Tensor, Norm | None, Tensor, Tensor, Batch], Tensor] = (
         reference.rotate_and_store
     )

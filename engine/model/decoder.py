@@ -32,10 +32,12 @@ class Decoder:
         has_head = weights.has("lm_head")
         self._head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
 
-    def cache_shape(self, num_pages: int) -> tuple[int, ...]:
-        shape = self.architecture
-        page_shape = (self.kernels.page_size, shape.num_kv_heads, shape.head_size)
-        return (shape.num_layers, 2, num_pages, *page_shape)
+    def new_cache(self, num_pages: int, device: torch.device | None = None) -> Tensor:
+        """[layers, 2, pages, page size, ...]: what a token's entry holds is up to the kernels."""
+        shape, ops = self.architecture, self.kernels
+        slots = (shape.num_layers, 2, num_pages, ops.page_size)
+        heads = (shape.num_kv_heads, shape.head_size)
+        return ops.new_cache(slots, heads, self.dtype, device or self.device)
 
     def __call__(
         self, batch: Batch, cache: Tensor, embeddings: Iterable[tuple[int, Tensor]] = ()

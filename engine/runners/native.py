@@ -32,9 +32,7 @@ class NativeRunner:
         kernels = decoder.kernels
         self.kernel_names = f"{kernels.matmul_name} matmul, {kernels.attention_name} attention"
 
-        self._cache = torch.empty(
-            decoder.cache_shape(capacity.num_pages), dtype=decoder.dtype, device=device
-        )
+        self._cache = decoder.new_cache(capacity.num_pages)
         self._inputs = Inputs(capacity, device)
         shapes = graph_shapes(capacity, kernels.captures_prefills) if kernels.is_async else []
         self._graphs = Graphs(partial(decoder, cache=self._cache), self._inputs, shapes)

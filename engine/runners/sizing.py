@@ -1,7 +1,5 @@
 """How large the cache, the context and a step may be."""
 
-import math
-
 import psutil
 import torch
 
@@ -25,7 +23,7 @@ def choose_capacity(decoder: Decoder, config: ModelConfig, context_len: int) -> 
 
     step_bytes = _step_bytes(decoder, max_batch_size, chunk_size)
     room = _cpu_room(config) if on_cpu else _gpu_room(decoder.device, config) - step_bytes
-    page_bytes = math.prod(decoder.cache_shape(1)) * decoder.dtype.itemsize
+    page_bytes = decoder.new_cache(1, torch.device("meta")).nbytes
     most_pages = int(room // page_bytes)
     if most_pages < 1:
         raise ModelLoadError(

@@ -57,6 +57,13 @@ class ModelConfig(ModelScaling):
     routing: Literal["prefix", "default"] = "prefix"
     """Whether a prompt goes to the replica that has it cached, or where Serve's router says."""
 
+    adapters: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    """LoRA adapters, each a PEFT folder or a hub id, by the name that requests use."""
+
+    runner: Literal["auto", "native", "exllamav2"] = "auto"
+    """Whose modules compute the model: ours where they know its architecture, or ExLlamaV2's."""
+    gpus_per_replica: PositiveInt = 1
+    """More than one splits the model's layers over them, on the exllamav2 runner."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     matmul: Literal["auto", "triton", "exllamav2"] = "auto"
@@ -65,6 +72,8 @@ class ModelConfig(ModelScaling):
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of the device's memory that the replica may fill, weights included."""
     cache_tokens: PositiveInt | None = None
+    cache_bits: Literal[4, 8] | None = None
+    """Quantize cached keys and values, so that the same memory holds more tokens."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_batch_size: PositiveInt | None = None
     chunk_size: PositiveInt | None = None

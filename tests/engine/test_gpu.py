@@ -59,7 +59,7 @@ def test_a_replay_equals_eager_execution_at_every_size(exl2_folder, kernel_set):
     decoder = Decoder(checkpoint.architecture, weights, kernels, context_len=2048)
     capacity = Capacity(kernels.page_size, 256 * 768 // kernels.page_size, 2048, 256, 512, True)
     inputs, shapes = Inputs(capacity, device), graph_shapes(capacity, kernels.captures_prefills)
-    before = torch.randn(decoder.cache_shape(capacity.num_pages), device=device).half()
+    before = decoder.new_cache(capacity.num_pages).normal_()
     cache = before.clone()
     graphs = Graphs(lambda batch: decoder(batch, cache), inputs, shapes)
     assert torch.equal(cache, before)

@@ -31,7 +31,7 @@ def test_a_mixed_step_gives_the_references_logits(family, exl2, device, tmp_path
     def logits(kernels, dtype):
         weights = Weights(checkpoint, kernels, torch.device(device), dtype)
         decoder = Decoder(checkpoint.architecture, weights, kernels, context_len=192)
-        cache = noise(*decoder.cache_shape(num_pages), device=device).to(dtype)
+        cache = noise(*decoder.new_cache(num_pages).shape, device=device).to(dtype)
         return decoder.logits(decoder(batch, cache))
 
     assert relative_error(logits(fast, torch.float16), logits(plain, torch.float32)) < 5e-3

@@ -115,7 +115,7 @@ def test_the_decoder_gives_the_references_logits(family, group_size, device, tmp
     def logits(kernels, dtype):
         weights = Weights(checkpoint, kernels, torch.device(device), dtype)
         decoder = Decoder(checkpoint.architecture, weights, kernels, context_len=128)
-        cache = torch.zeros(decoder.cache_shape(num_pages), dtype=dtype, device=device)
+        cache = decoder.new_cache(num_pages).zero_()
         return decoder.logits(decoder(batch, cache))
 
     plain = Kernels(exl2_linear=None, page_size=fast.page_size)
