@@ -15,6 +15,10 @@ from tests.serving import Server, free_port
 set_local_environment()
 os.environ.pop(API_KEY_VARIABLE, None)
 os.environ.pop("RAY_ADDRESS", None)
+# Ray lowers its workers' priority, and then any busy test starves them.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
+os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 # nohup and a shell's `&` make children ignore these, and then `ray.cancel` interrupts no task.
 # A handler, unlike SIG_IGN, is not inherited.
