@@ -1,0 +1,128 @@
+// Several prompts at once, each in a card with its reply.
+
+import { $, $$, announce, followEnd, fromTemplate, onEscape, setText } from "./dom.js";
+import { count, joined, rate, seconds, sum } from "./format.js";
+import { openLanes } from "./lanes.js";
+import { Reply } from "./reply.js";
+import { load, save } from "./saved.js";
+import { readSettings } from "./settings.js";
+
+const EXAMPLES = [
+  "Why is the sky blue? Answer in three sentences.",
+  "Write a short poem about a lighthouse.",
+  "Write a Python function that reverses a string.",
+  "Give me three tips for sleeping better.",
+];
+
+const list = $("#prompts");
+const total = $("#total");
+const cards = () => $$(".prompt", list);
+const promptOf = (card) => $("textarea", card).value;
+
+let running = null;
+
+export function startSideBySide() {
+  (load("prompts") ?? EXAMPLES).forEach(addCard);
+  list.addEventListener("input", remember);
+  onEscape($("[data-view=side-by-side]"), () => running?.abort());
+  $("#run").addEventListener("click", () => (running ? running.abort() : runAll()));
+  $("#add-prompt").addEventListener("click", () => $("textarea", addCard("")).focus());
+}
+
+function addCard(prompt) {
+  const card = list.appendChild(fromTemplate("prompt"));
+  $("textarea", card).value = prompt;
+  followEnd($(".output", card), $(".output > div", card));
+  $("button", card).addEventListener("click", () => {
+    const neighbour = card.nextElementSibling ?? card.previousElementSibling;
+    (neighbour ? $("textarea", neighbour) : $("#add-prompt")).focus();
+    card.remove();
+    relabel();
+    remember();
+  });
+  relabel();
+  return card;
+}
+
+function relabel() {
+  cards().forEach((card, index) => {
+    $("textarea", card).ariaLabel = `Prompt ${index + 1}`;
+    $("button", card).ariaLabel = `Remove prompt ${index + 1}`;
+    $(".output", card).ariaLabel = `Reply ${index + 1}`;
+  });
+}
+
+function remember() {
+  save("prompts", cards().map(promptOf));
+}
+
+async function runAll() {
+  const toRequest = readSettings();
+  if (!toRequest) return;
+  for (const card of cards()) show(card, null);
+  const jobs = cards()
+    .filter((card) => promptOf(card).trim())
+    .map((card) => ({
+      fields: toRequest([{ role: "user", content: promptOf(card) }]),
+      reply: show(card, new Reply()),
+    }));
+
+  setRunning(new AbortController());
+  if (jobs.length) await run(jobs, running.signal);
+  else setText(total, "Write a prompt first.");
+  setRunning(null);
+  announce(total.textContent);
+}
+
+async function run(jobs, signal) {
+  let numEnded = 0;
+  const showProgress = () => setText(total, `${numEnded} of ${jobs.length} done`);
+  showProgress();
+  const { send, width } = await openLanes(jobs.length, signal);
+  const isNarrow = width < jobs.length && !signal.aborted;
+  const why = `WebSockets do not reach the server, so only ${width} prompts run at a time.`;
+  setText($("#limit"), isNarrow ? why : "");
+
+  const beganAt = performance.now();
+  await Promise.all(
+    jobs.map(async ({ fields, reply }) => {
+      await reply.run(send, fields, signal);
+      numEnded++;
+      showProgress();
+    }),
+  );
+  const replies = jobs.map(({ reply }) => reply);
+  setText(total, describe(replies, (performance.now() - beganAt) / 1000));
+}
+
+/** A reply that failed or was stopped has no count of its tokens, so then no rate would be true. */
+function describe(replies, time) {
+  const finished = replies.filter((reply) => reply.usage);
+  const numFailed = replies.filter((reply) => reply.error).length;
+  const numStopped = replies.length - finished.length - numFailed;
+  if (finished.length < replies.length) {
+    return joined(
+      `${finished.length} of ${replies.length} done`,
+      numFailed && `${numFailed} failed`,
+      numStopped && `${numStopped} stopped`,
+    );
+  }
+  const numTokens = sum(finished, (reply) => reply.usage.completion_tokens);
+  return joined(
+    `${rate(numTokens / time)} tokens/s together`,
+    `${count(numTokens, "token")} in ${seconds(time)}`,
+  );
+}
+
+/** The figures go below the part that scrolls, where they stay in sight. */
+function show(card, reply) {
+  $(".output > div", card).replaceChildren(reply?.node ?? "");
+  $(".result", card).replaceChildren(reply?.figures ?? "");
+  return reply;
+}
+
+function setRunning(controller) {
+  running = controller;
+  $("#run").textContent = running ? "Stop" : "Run all";
+  for (const button of $$("#add-prompt, .prompt button")) button.disabled = Boolean(running);
+}

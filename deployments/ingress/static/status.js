@@ -1,0 +1,89 @@
+// Asks for /status every second while the tab is in sight, and shows the gist in the header.
+
+import { getJson } from "./api.js";
+import { $, setText } from "./dom.js";
+import { joined, rate, sum, whole } from "./format.js";
+import { keyEvents } from "./key.js";
+import { showModels } from "./replicas.js";
+import { offerModels } from "./settings.js";
+
+const POLL_MS = 1000;
+const STATES = ["ready", "starting", "asleep", "failed", "unknown"]; // The header shows the first.
+
+const next = (target, type) => new Promise((done) => target.addEventListener(type, done, { once: true }));
+
+let earlier = { at: 0, numTokens: new Map() };
+
+export async function watchStatus() {
+  for (;;) {
+    while (document.hidden) {
+      await next(document, "visibilitychange");
+      earlier.numTokens.clear();
+    }
+    try {
+      await refresh();
+    } catch (error) {
+      showFailure(error);
+      if (error.isWrongKey) {
+        await next(keyEvents, "change");
+        continue;
+      }
+    }
+    await new Promise((done) => setTimeout(done, POLL_MS));
+  }
+}
+
+let offeredFor = null;
+
+async function refresh() {
+  const models = Object.entries((await getJson("status")).models).map(([name, model]) => ({ name, ...model }));
+  addRates(models);
+  showModels(models);
+  showGist(models);
+
+  const names = JSON.stringify(models.map(({ name }) => name));
+  if (names !== offeredFor) {
+    offerModels((await getJson("v1/models")).data.map(({ id }) => id));
+    offeredFor = names;
+  }
+}
+
+/** Tokens per second since the last poll. By replica, since a sum would fall when one dies. */
+function addRates(models) {
+  const now = { at: performance.now() / 1000, numTokens: new Map() };
+  for (const model of models) {
+    for (const replica of model.replicas) {
+      const slot = `${replica.id} ${model.name}`;
+      const numNew = replica.num_output_tokens - (earlier.numTokens.get(slot) ?? Infinity);
+      replica.rate = Math.max(numNew, 0) / (now.at - earlier.at);
+      now.numTokens.set(slot, replica.num_output_tokens);
+    }
+    model.rate = sum(model.replicas, (replica) => replica.rate);
+  }
+  earlier = now;
+}
+
+function showGist(models) {
+  const state = STATES.find((each) => models.some((model) => model.state === each)) ?? "unknown";
+  const load = joined(
+    `${whole(sum(models, (model) => model.num_running))} running`,
+    `${whole(sum(models, (model) => model.num_waiting))} waiting`,
+    `${rate(sum(models, (model) => model.rate))} tokens/s`,
+  );
+  showHeader(state, load, "");
+}
+
+function showFailure(error) {
+  offeredFor = null;
+  earlier.numTokens.clear();
+  if (error.isWrongKey) showHeader("locked", "", "This server needs an API key.");
+  else showHeader("offline", "", `${error.message} The page keeps trying.`);
+}
+
+function showHeader(state, load, trouble) {
+  $("#health").dataset.state = state;
+  setText($("#health"), state);
+  setText($("#load"), load);
+  setText($("#trouble"), trouble);
+  $("#models").classList.toggle("stale", Boolean(trouble));
+}
