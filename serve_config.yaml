@@ -17,13 +17,13 @@ applications:
       models:
         smollm2-360m:
           model: HuggingFaceTB/SmolLM2-360M-Instruct
-          cache_tokens: 16384
+          cache_tokens: 16k
           ray_actor_options:
             num_gpus: 0.5
             num_cpus: 0.5
         smollm2-135m:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
-          cache_tokens: 16384
+          cache_tokens: 16k
           autoscaling:  # Asleep until its first request, and again after ten idle minutes.
             min_replicas: 0
             max_replicas: 1

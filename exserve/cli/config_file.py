@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from exserve.cli.settings import HttpOptions, Name, RoutePrefix, Settings, anchor, anchor_model
+from exserve.cli.settings import HttpOptions, RoutePrefix, Settings
 from exserve.cli.yaml_file import read_yaml
-from exserve.config import AppConfig, Config, ModelConfig, NamedEmbedding
+from exserve.config import AppConfig, Config
+from exserve.config.values import Name
 from exserve.errors import ConfigError
 from exserve.naming import DEFAULT_APP_NAME
 
@@ -20,7 +21,7 @@ class _Section(Config):
     @classmethod
     def _refuse_serve_only_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
-            raise ValueError(f"expected the keys {', '.join(cls.model_fields)}")
+            return data
         for key in cls.serve_only:
             if data.get(key) not in (None, {}, []):
                 raise ValueError(f"exserve serve does not apply {key}; remove it or use serve run")
@@ -63,35 +64,13 @@ def is_config_file(target: str) -> bool:
 def read_config_file(path: Path) -> Settings:
     """Read a file, and make the paths in it absolute: they start at the file's own folder."""
     try:
-        file = _File.parse(read_yaml(path))
+        file = _File.parse(read_yaml(path), path.absolute().parent)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     (application,) = file.applications
-    base = path.absolute().parent
-    models = {name: _anchor_paths(model, base) for name, model in application.args.models.items()}
-    tls_files = {
-        key: anchor(value, base)
-        for key in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
-        if (value := getattr(file.http_options, key))
-    }
     return Settings(
-        app=application.args.model_copy(update={"models": models}),
+        app=application.args,
         app_name=application.name,
         route_prefix=application.route_prefix,
-        http=file.http_options.model_copy(update=tls_files),
+        http=file.http_options,
     )
-
-
-def _anchor_paths(model: ModelConfig, base: Path) -> ModelConfig:
-    paths: dict[str, Any] = {"model": anchor_model(model.model, base)}
-    if model.chat_template and "{" not in model.chat_template:
-        paths["chat_template"] = anchor(model.chat_template, base)
-    if model.speculation and (draft := model.speculation.draft_model):
-        draft = anchor_model(draft, base)
-        paths["speculation"] = model.speculation.model_copy(update={"draft_model": draft})
-    if model.embeddings:
-        paths["embeddings"] = {
-            name: NamedEmbedding(file=anchor(source.file, base)) if source.file else source
-            for name, source in model.embeddings.items()
-        }
-    return model.model_copy(update=paths)

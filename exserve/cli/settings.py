@@ -1,33 +1,35 @@
 """What to serve: a model or a config file, with the flags laid over it."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
+from pydantic import Field, SecretStr, model_validator
 
-from exserve.config import AppConfig, Config
+from exserve.config import AppConfig, Config, ModelConfig
+from exserve.config.values import AS_INTEGER, AS_SECONDS, File, Name, Seconds, anchor_model
 from exserve.errors import ConfigError
 from exserve.naming import DEFAULT_APP_NAME
 
-Name = Annotated[str, Field(min_length=1)]
 RoutePrefix = Annotated[str, Field(pattern=r"^(/|(/[\w.~-]+)+)$")]
 ConfigT = TypeVar("ConfigT", bound=Config)
+
+_MODEL_FLAGS = ("replicas", "cache_tokens", "max_seq_len", "cache_bits", "gpus_per_replica")
 
 
 class HttpOptions(Config):
     """Serve's `http_options`, except that the host defaults to loopback."""
 
     host: Name = "127.0.0.1"
-    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    port: Annotated[int, Field(ge=1, le=65535), AS_INTEGER] = 8000
     root_path: str = ""
-    request_timeout_s: PositiveFloat | None = None
-    keep_alive_timeout_s: PositiveInt | None = None
-    ssl_certfile: Name | None = None
-    ssl_keyfile: Name | None = None
+    request_timeout_s: Seconds | None = None
+    keep_alive_timeout_s: Annotated[int, Field(gt=0), AS_SECONDS] | None = None
+    ssl_certfile: File | None = None
+    ssl_keyfile: File | None = None
     ssl_keyfile_password: SecretStr | None = None
-    ssl_ca_certs: Name | None = None
+    ssl_ca_certs: File | None = None
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
@@ -55,66 +57,73 @@ class Settings(Config):
         """Serve one model under the name that was typed."""
         if not model.strip():
             raise ConfigError("MODEL is empty: give a folder, a hub id or a .yaml file")
-        return cls.parse({"app": {"models": {model: {"model": anchor_model(model, Path.cwd())}}}})
-
-
-def anchor(path: str, base: Path) -> str:
-    """The absolute form of a path that starts at `base`."""
-    return str(base / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on "~typo")
-
-
-def anchor_model(model: str, base: Path) -> str:
-    """Make a folder absolute, since replicas may run elsewhere, and leave a hub id as it is."""
-    folder = anchor(model, base)
-    is_folder = model.startswith((".", "~")) or any(map(os.path.exists, (folder, model)))
-    return folder if is_folder else model
+        return cls.parse({"app": {"models": {model: {"model": model}}}}, Path.cwd())
 
 
 @dataclass(frozen=True, repr=False)
 class Flags:
-    """The command's flags. `None` keeps the file's value or the default."""
+    """The command's flags, spelt as in a file. `None` keeps the file's value or the default."""
 
     name: str | None = None
     host: str | None = None
-    port: int | None = None
-    replicas: int | None = None
-    ingress_replicas: int | None = None
-    cache_tokens: int | None = None
-    max_seq_len: int | None = None
+    port: int | str | None = None
+    replicas: int | str | None = None
+    ingress_replicas: int | str | None = None
+    cache_tokens: int | str | None = None
+    max_seq_len: int | str | None = None
     api_key: str | None = None
     app_name: str | None = None
+    cache_bits: int | str | None = None
+    gpus_per_replica: int | str | None = None
+    adapter: Sequence[str] | None = None
+    """Each is NAME=FOLDER or NAME=HUB_ID. They join the file's."""
 
     def override(self, settings: Settings) -> Settings:
-        models = {
-            name: self._set(
-                model, replicas="replicas", cache_tokens="cache_tokens", max_seq_len="max_seq_len"
-            )
-            for name, model in settings.app.models.items()
-        }
+        flags = {field: field for field in _MODEL_FLAGS}
+        models = {name: self._set(model, **flags) for name, model in settings.app.models.items()}
         if self.name is not None:
             if not self.name.strip():
                 raise ConfigError("--name: the name is empty")
             if len(models) > 1:
                 raise ConfigError("--name: the file has several models; name them there")
             models = {self.name: models.popitem()[1]}
+        if self.adapter:
+            if len(models) > 1:
+                raise ConfigError("--adapter: the file has several models; list adapters there")
+            models = {name: _with_adapters(model, self.adapter) for name, model in models.items()}
         ingress = self._set(settings.app.ingress, replicas="ingress_replicas", api_key="api_key")
-        app = AppConfig(models=models, ingress=ingress)
+        app = AppConfig.parse({"models": models, "ingress": ingress})
         http = self._set(settings.http, host="host", port="port")
         return self._set(settings, app_name="app_name").model_copy(
             update={"app": app, "http": http}
         )
 
     def _set(self, config: ConfigT, **flags_by_field: str) -> ConfigT:
-        """Validate one flag at a time, so that an error can name it."""
-        for field, flag in flags_by_field.items():
-            if (value := getattr(self, flag)) is None:
-                continue
-            given = {key: getattr(config, key) for key in config.model_fields_set}
-            if field == "replicas":
-                given.pop("autoscaling", None)
-            try:
-                config = config.parse(given | {field: value})
-            except ConfigError as error:
-                reason = str(error).removeprefix(f"{field}: ")
-                raise ConfigError(f"--{flag.replace('_', '-')}: {reason}") from None
-        return config
+        """An error about one field names its flag."""
+        flags = {k: flag for k, flag in flags_by_field.items() if getattr(self, flag) is not None}
+        given = _given(config)
+        if "replicas" in flags:
+            given.pop("autoscaling", None)
+        try:
+            return config.parse(given | {key: getattr(self, flag) for key, flag in flags.items()})
+        except ConfigError as error:
+            field, _, reason = str(error).partition(": ")
+            if field not in flags:
+                raise
+            raise ConfigError(f"--{flags[field].replace('_', '-')}: {reason}") from None
+
+
+def _given(config: Config) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in config.model_fields_set}
+
+
+def _with_adapters(model: ModelConfig, pairs: Sequence[str]) -> ModelConfig:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, source = map(str.strip, pair.partition("="))
+        if not (name and source):
+            raise ConfigError("--adapter: expected NAME=FOLDER or NAME=HUB_ID")
+        if name in adapters:
+            raise ConfigError(f"--adapter: {name!r} is given twice; rename one")
+        adapters[name] = anchor_model(source, Path.cwd())
+    return model.parse(_given(model) | {"adapters": model.adapters | adapters})

@@ -1,5 +1,6 @@
 """YAML as people save it. Errors take one line and quote no value, which could be a key."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,29 @@ import yaml
 
 from exserve.errors import ConfigError
 
+_TAG = "tag:yaml.org,2002:"
+_GUESSED_TAGS = {_TAG + kind for kind in ("bool", "float", "int", "timestamp", "value")}
+
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last."""
+    """Leaves values as text for the schema to read: to YAML, 0512 is 330 and `no` is false.
+
+    It also refuses a repeated key, of which PyYAML would keep the last.
+    """
+
+    _is_for_ray = False
+    """Inside `runtime_env`, which reaches Ray with no schema between."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return _TAG + "str" if tag in _GUESSED_TAGS and not self._is_for_ray else tag
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+        was_for_ray = self._is_for_ray
+        self._is_for_ray |= isinstance(index, yaml.ScalarNode) and index.value == "runtime_env"
+        node = super().compose_node(parent, index)
+        self._is_for_ray = was_for_ray
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -28,11 +49,13 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(path: Path) -> Any:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(error.strerror) from None
     except UnicodeDecodeError:
         raise ConfigError("the file is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise ConfigError("the file is empty")
     # Pasted from a web page, such a space silently becomes part of a key.
     if pasted := re.search(r"(?m)^[ -]*(?:[\w./@-]+:)? *\xa0", text):
         line = text.count("\n", 0, pasted.start()) + 1
@@ -55,4 +78,8 @@ def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     line = "".join(text.splitlines()[mark.line : mark.line + 1])
     key = re.match(r"[\s-]*([\w./@-]+):", line)
     problem = re.sub(r"(alias|tag|handle) .*", r"\1; put the value in quotes", error.problem or "")
+    if "'\\t'" in problem:
+        problem = "YAML allows no tab here; use spaces"
+    elif line.startswith("```"):
+        problem = "remove the code fence that was copied with the text"
     return f"line {mark.line + 1}{f', at {key[1]}' if key else ''}: {problem}"

@@ -1,11 +1,12 @@
 """The settings behind the command's flags, `serve_config.yaml` and `ModelReplica.bind`."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from exserve.config.base import Config
 from exserve.config.ingress import API_KEY_VARIABLE, IngressConfig
+from exserve.config.layout import dotted
 from exserve.config.model import ModelConfig, NamedEmbedding, RequestLimits, SpeculationConfig
 
 __all__ = [
@@ -25,3 +26,17 @@ class AppConfig(Config):
 
     models: Annotated[dict[str, ModelConfig], Field(min_length=1)]
     ingress: IngressConfig = IngressConfig()
+
+    @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        """A request's `model` names a model or an adapter, so no two of them may share a name."""
+        holders = {name: dotted(("models", name)) for name in self.models}
+        for name, model in self.models.items():
+            for adapter in model.adapters:
+                place = dotted(("models", name, "adapters", adapter))
+                if (holder := holders.setdefault(adapter, place)) != place:
+                    raise ValueError(
+                        f"{place} has the same name as {holder}, and requests choose by name; "
+                        "rename one of them"
+                    )
+        return self

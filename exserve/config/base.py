@@ -1,19 +1,38 @@
 """What all settings share."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import ValidationError, ValidationInfo, field_validator, model_validator
 
+from exserve.config.problems import describe
+from exserve.config.values import fold
 from exserve.errors import ConfigError
-from exserve.validation import Schema, first_problem
+from exserve.validation import Schema
 
 
 class Config(Schema):
     @classmethod
-    def parse(cls, settings: Self | Mapping[str, Any]) -> Self:
-        """Validate a plain dict, or raise `ConfigError`."""
+    def parse(cls, settings: Self | Mapping[str, Any], folder: Path | None = None) -> Self:
+        """Validate a plain dict, or raise `ConfigError`. Relative paths start at `folder`."""
         try:
-            return cls.model_validate(settings)
+            return cls.model_validate(settings, context=folder)
         except ValidationError as error:
-            raise ConfigError(first_problem(error)[1]) from None
+            raise ConfigError(describe(error, cls)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        """An unknown key stays, to be refused: `{cache_tokens: 32,768}` has a null key 768."""
+        if not isinstance(data, Mapping):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _match_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if get_origin(kind) is not Literal:
+            return value
+        return {fold(choice): choice for choice in get_args(kind)}.get(fold(value), value)

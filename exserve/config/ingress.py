@@ -1,11 +1,12 @@
 """The settings of the HTTP ingress."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from exserve.config.scaling import IngressScaling
+from exserve.config.values import AS_INTEGER, Bytes, Count, File, Seconds
 
 API_KEY_VARIABLE = "EXSERVE_API_KEY"
 
@@ -22,27 +23,34 @@ def _origin(origin: str) -> str:
     return origin.lower()
 
 
+def _listed(origins: Any) -> Any:
+    return origins.replace(",", " ").split() if isinstance(origins, str) else origins
+
+
+Origins = Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_listed)]
+
+
 class IngressConfig(IngressScaling):
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     """A key, or several: each line is KEY or NAME: KEY."""
-    api_key_file: Annotated[str, AfterValidator(_absolute)] | None = None
+    api_key_file: Annotated[File, AfterValidator(_absolute)] | None = None
     """A file of such lines. Changes to it take effect while the server runs."""
     cache_per_key: bool = False
     """Whether cached prefixes are reused only among requests whose keys have the same name."""
-    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list)
+    cors_origins: Origins = Field(default_factory=list)
     """The origins of the web pages that may call the server."""
-    keep_alive_s: PositiveFloat = 10
+    keep_alive_s: Seconds = 10
     """A stream that has been silent for this long gets a comment."""
 
-    max_body_bytes: PositiveInt = 16 * 2**20
-    max_json_depth: Annotated[int, Field(ge=1, le=200)] = 64
-    max_json_values: PositiveInt = 2**17
+    max_body_bytes: Bytes = 16 * 2**20
+    max_json_depth: Annotated[int, Field(ge=1, le=200), AS_INTEGER] = 64
+    max_json_values: Count = 2**17
     """The most values in one body, not counting token ids."""
-    max_prompts: PositiveInt = 128
+    max_prompts: Count = 128
     """The longest list of prompts in one completions request."""
-    max_session_bytes: PositiveInt = 64 * 2**20
+    max_session_bytes: Bytes = 64 * 2**20
     """The largest history that a WebSocket session keeps."""
-    max_unread_bytes: PositiveInt = 2**30
+    max_unread_bytes: Bytes = 2**30
     """What one key's large replies may hold of memory, for each ingress replica, until read."""
 
     @property

@@ -1,33 +1,50 @@
 """The settings of one served model."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from exserve.config.base import Config
+from exserve.config.resources import ActorOptions
 from exserve.config.scaling import ModelScaling
+from exserve.config.values import (
+    AS_CACHE_BITS,
+    AS_COUNT,
+    AS_DTYPE,
+    AS_INTEGER,
+    AS_SWITCH,
+    Count,
+    File,
+    FileOrJinja,
+    FolderOrHubId,
+    Integer,
+    Name,
+    Number,
+    Seconds,
+    Share,
+)
 
 
 class RequestLimits(Config):
     """What one replica accepts, from HTTP and Python callers alike."""
 
-    max_n: PositiveInt = 128
-    max_stop_strings: PositiveInt = 64
-    max_stop_length: PositiveInt = 1024
-    max_banned_strings: PositiveInt = 256
+    max_n: Count = 128
+    max_stop_strings: Count = 64
+    max_stop_length: Count = 1024
+    max_banned_strings: Count = 256
     """Each may be as long as a stop string."""
-    max_grammar_length: PositiveInt = 2**18
+    max_grammar_length: Count = 2**18
     """The most characters in a JSON schema, a regex, a grammar or a list of choices."""
-    max_top_logprobs: PositiveInt = 20
-    max_waiting_requests: PositiveInt = 1024
+    max_top_logprobs: Count = 20
+    max_waiting_requests: Count = 1024
 
 
 class NamedEmbedding(Config):
     """Prompt embeddings that requests use by name."""
 
-    file: Annotated[str, Field(min_length=1)] | None = None
+    file: File | None = None
     """A safetensors file with one `[tokens, hidden size]` tensor."""
-    text: Annotated[str, Field(min_length=1)] | None = None
+    text: Name | None = None
     """Text, for the model's own embeddings of its tokens."""
 
     @model_validator(mode="after")
@@ -40,56 +57,104 @@ class NamedEmbedding(Config):
 class SpeculationConfig(Config):
     """Guess several tokens, and check them all in one step."""
 
-    draft_model: Annotated[str, Field(min_length=1)] | None = None
+    draft_model: FolderOrHubId | None = None
     """A small model with the same tokenizer. Without one, guesses are copied from the context."""
-    max_draft_tokens: Annotated[int, Field(ge=1, le=32)] | None = None
-    max_batch_size: PositiveInt = 8
+    max_draft_tokens: Annotated[int, Field(ge=1, le=32), AS_INTEGER] | None = None
+    max_batch_size: Count = 8
     """With more sequences than this, nothing is guessed."""
-    draft_cache_tokens: PositiveInt = 32768
+    draft_cache_tokens: Count = 32768
 
 
 class ModelConfig(ModelScaling):
     """One served model. A size left at `None` is chosen to suit the model and the device."""
 
-    model: Annotated[str, Field(min_length=1)]
+    model: FolderOrHubId
     """A folder, or a hub id with an optional `@revision`."""
-    ray_actor_options: dict[str, Any] = Field(default_factory=dict)
+    ray_actor_options: ActorOptions = Field(default_factory=dict)
     routing: Literal["prefix", "default"] = "prefix"
     """Whether a prompt goes to the replica that has it cached, or where Serve's router says."""
 
-    adapters: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    adapters: dict[Name, FolderOrHubId] = Field(default_factory=dict)
     """LoRA adapters, each a PEFT folder or a hub id, by the name that requests use."""
 
     runner: Literal["auto", "native", "exllamav2"] = "auto"
     """Whose modules compute the model: ours where they know its architecture, or ExLlamaV2's."""
-    gpus_per_replica: PositiveInt = 1
+    gpus_per_replica: Integer = 1
     """More than one splits the model's layers over them, on the exllamav2 runner."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AS_DTYPE] = "auto"
     matmul: Literal["auto", "triton", "exllamav2"] = "auto"
     """Whose kernels multiply EXL2 matrices on a GPU."""
     attention: Literal["auto", "triton", "flash-attn"] = "auto"
-    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    memory_fraction: Share | None = None
     """The share of the device's memory that the replica may fill, weights included."""
-    cache_tokens: PositiveInt | None = None
-    cache_bits: Literal[4, 8] | None = None
+    cache_tokens: Count | None = None
+    cache_bits: Annotated[Literal[4, 8] | None, AS_CACHE_BITS] = None
     """Quantize cached keys and values, so that the same memory holds more tokens."""
-    max_seq_len: Annotated[int, Field(ge=2)] | None = None
-    max_batch_size: PositiveInt | None = None
-    chunk_size: PositiveInt | None = None
+    max_seq_len: Annotated[int, Field(ge=2), AS_COUNT] | None = None
+    max_batch_size: Count | None = None
+    chunk_size: Count | None = None
     """The most prompt tokens in one step."""
-    speculation: SpeculationConfig | None = None
+    speculation: Annotated[SpeculationConfig | None, AS_SWITCH] = None
 
-    chat_template: str | None = None
+    chat_template: FileOrJinja | None = None
     """Jinja text, or the path of a file that holds it, in place of the model's own."""
     allow_control_tokens: bool = False
     """Whether a control token typed in a user or tool message counts as one."""
     embeddings: dict[str, NamedEmbedding] = Field(default_factory=dict)
-    reply_reserve: PositiveInt = 512
+    reply_reserve: Count = 512
     """What truncation leaves for a reply without `max_tokens`; half the context at most."""
 
-    max_chunks_per_s: PositiveFloat = 2000
+    max_chunks_per_s: Number = 2000
     """The replica's budget of stream messages; past it, chunks grow instead."""
-    stall_timeout_s: PositiveFloat = 60
+    stall_timeout_s: Seconds = 60
     """An engine that finishes no step for this long is frozen."""
     limits: RequestLimits = RequestLimits()
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether a replica must wait for a GPU, rather than run on the CPU where there is none."""
+        if self.device != "auto":
+            return self.device == "cuda"
+        return self._on_exllamav2 or "accelerator_type" in self.ray_actor_options
+
+    @property
+    def _on_exllamav2(self) -> bool:
+        return self.runner == "exllamav2" or self.gpus_per_replica > 1
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if self.gpus_per_replica == 1:
+            return self
+        cause = f"gpus_per_replica is {self.gpus_per_replica}, but"
+        if self.runner == "native":
+            raise ValueError(f"{cause} the native runner uses one GPU; set runner to exllamav2")
+        if self.device == "cpu":
+            raise ValueError(f"{cause} device is cpu; set device to cuda, or gpus_per_replica to 1")
+        num_gpus = self.ray_actor_options.get("num_gpus", self.gpus_per_replica)
+        if num_gpus != self.gpus_per_replica:
+            raise ValueError(f"{cause} ray_actor_options.num_gpus is {num_gpus:g}; remove num_gpus")
+        return self
+
+    @model_validator(mode="after")
+    def _check_runner(self) -> Self:
+        if self.runner == "exllamav2" and self.device == "cpu":
+            raise ValueError(
+                "the exllamav2 runner needs a GPU, but device is cpu; "
+                "set device to cuda, or runner to auto"
+            )
+        if self.adapters and self._on_exllamav2:
+            raise ValueError(
+                "adapters need the native runner, on one GPU; "
+                "remove runner and gpus_per_replica, or merge the adapter into the model"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        if self.cache_bits and self.attention == "flash-attn":
+            raise ValueError(
+                "flash-attn cannot read a quantized cache; "
+                "set attention to auto, or remove cache_bits"
+            )
+        return self

@@ -77,11 +77,45 @@ def test_flags_override_the_file_and_leave_the_rest(read):
         ("max_seq_len", 1),
         ("api_key", ""),
         ("app_name", ""),
+        ("cache_tokens", "32q"),
+        ("cache_bits", "Q6"),
+        ("gpus_per_replica", "half"),
+        ("adapter", ["no-source"]),
+        ("adapter", ["=org/nameless"]),
+        ("adapter", ["a=org/one", "a=org/two"]),
     ],
 )
 def test_a_bad_flag_is_named(flag, value):
     with pytest.raises(ConfigError, match=f"^--{flag.replace('_', '-')}: "):
         Flags(**{flag: value}).override(Settings.for_model("org/m"))
+
+
+def test_flags_take_the_spellings_of_a_file(read):
+    flags = Flags(port=" 9001", cache_tokens="32K", max_seq_len="8,192", cache_bits="q8")
+    plain = Flags(port=9001, cache_tokens=32768, max_seq_len=8192, cache_bits=8)
+    assert flags.override(read(TEXT)) == plain.override(read(TEXT))
+    quantized = read(TEXT + "          cache_bits: 4\n")
+    assert Flags(cache_bits="FP16").override(quantized).app.models["small"].cache_bits is None
+
+
+def test_adapter_flags_join_the_file_s_and_start_at_the_working_folder(read, tmp_path, monkeypatch):
+    (tmp_path / "here/sql").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    settings = read(TEXT + "          adapters: {poems: org/poems}\n")
+    adapters = Flags(adapter=["sql=sql"]).override(settings).app.models["small"].adapters
+    assert adapters == {"poems": "org/poems", "sql": str(tmp_path / "here/sql")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (Flags(name="sql", adapter=["sql=org/sql"]), "has the same name as models.sql"),
+        (Flags(gpus_per_replica="2", adapter=["sql=org/sql"]), "adapters need the native runner"),
+    ],
+)
+def test_flags_are_checked_against_each_other(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        flags.override(Settings.for_model("org/m"))
 
 
 def test_the_replicas_flag_replaces_autoscaling():
@@ -91,12 +125,13 @@ def test_the_replicas_flag_replaces_autoscaling():
     assert Flags(replicas=2).override(settings).app.models["m"].max_replicas == 2
 
 
-def test_one_name_cannot_serve_two_models():
+@pytest.mark.parametrize("flags", [Flags(name="x"), Flags(adapter=["x=org/x"])])
+def test_one_name_cannot_serve_two_models(flags):
     with pytest.raises(ConfigError, match="several models"):
-        Flags(name="x").override(read_config_file(ROOT / "serve_config.yaml"))
+        flags.override(read_config_file(ROOT / "serve_config.yaml"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_files_saved_on_windows_read_the_same(read, encoding):
     assert read(TEXT.replace("\n", "\r\n").encode(encoding)) == read(TEXT)
 
@@ -129,6 +164,36 @@ def test_embedding_files_start_at_the_file(tmp_path):
     assert motto.text == "Be brief."
 
 
+def test_drafts_adapters_keys_and_certificates_start_at_the_file(read, tmp_path):
+    (tmp_path / "loras/sql").mkdir(parents=True)
+    text = TEXT.replace("api_key: hunter2", "api_key_file: keys")
+    text = text.replace("port: 9000", "{ssl_certfile: cert.pem, ssl_keyfile: /etc/key.pem}")
+    text += "          speculation: {draft_model: ./draft}\n"
+    text += "          adapters: {sql: loras/sql, poems: org/poems@v2}\n"
+    settings = read(text)
+    model = settings.app.models["small"]
+    assert model.speculation.draft_model == str(tmp_path / "draft")
+    assert model.adapters == {"sql": str(tmp_path / "loras/sql"), "poems": "org/poems@v2"}
+    assert settings.app.ingress.api_key_file == str(tmp_path / "keys")
+    tls = {"ssl_certfile": str(tmp_path / "cert.pem"), "ssl_keyfile": "/etc/key.pem"}
+    assert settings.http.for_serve() == tls
+
+
+@pytest.mark.parametrize("word", ["0123", "3.10", "1e3", "12:30", "no", "2024-13-45", "0x1F"])
+def test_a_name_or_a_key_stays_as_it_was_typed(read, word):
+    app = read(TEXT.replace("hunter2", word).replace("small:", f"{word}:")).app
+    assert (list(app.models), app.ingress.api_key.get_secret_value()) == ([word], word)
+
+
+def test_ray_gets_its_runtime_env_with_yaml_s_own_types(read):
+    env = "{config: {setup_timeout_seconds: 5, eager_install: no}}"
+    text = TEXT + f"          ray_actor_options: {{runtime_env: {env}, accelerator_type: 4090}}\n"
+    assert read(text).app.models["small"].ray_actor_options == {
+        "runtime_env": {"config": {"setup_timeout_seconds": 5, "eager_install": False}},
+        "accelerator_type": "4090",
+    }
+
+
 def test_yaml_anchors_share_settings(read):
     text = TEXT.replace("small:", "small: &base") + "        other: {<<: *base, replicas: 1}\n"
     other = read(text).app.models["other"]
@@ -153,8 +218,16 @@ def test_yaml_anchors_share_settings(read):
         ("hunter2", "*hunter2", "line 8, at api_key: "),
         ("hunter2", "!hunter2", "line 8, at api_key: "),
         ("hunter2", "[hunter2]", "ingress.api_key: "),
-        ("hunter2", "2024-13-45", "put it in quotes"),
-        (TEXT, "", "expected the keys"),
+        ("hunter2", "!!timestamp 2024-13-45", "put it in quotes"),
+        (TEXT, "", "the file is empty"),
+        (TEXT, "# Nothing yet.", "expected the keys applications"),
+        (TEXT, f"```yaml\n{TEXT}```", "line 1: remove the code fence"),
+        ("    args", "\targs", "line 6, at args: YAML allows no tab"),
+        ("api_key: hunter2", "{api_key:hunter2}", "ingress.api_key: put a colon and a space"),
+        ("api_key: hunter2", "api_key=hunter2", "ingress: expected the keys"),
+        ("replicas: 3", "limits: {max_n: 1,024}", "limits.024: there is no such field"),
+        ("  - name", "    name", "applications: expected a list"),
+        ("        small", "      - small", "models: expected lines of NAME: VALUE"),
         (TEXT, TEXT + TEXT[TEXT.index("  - name") :], "applications: "),
     ],
 )
