@@ -69,7 +69,7 @@ def count_local_gpus() -> int:
     return installed if visible is None else min(installed, len(visible))
 
 
-def start_local_ray(*, reserved_cpus: int = 0) -> str:
+def start_local_ray(*, reserved_cpus: int = 0, log_to_driver: bool = False) -> str:
     """Start a new Ray, join it and return its address. It dies with the calling thread.
 
     Logical CPUs are only slots, and an actor without one waits for ever. So there are
@@ -84,6 +84,6 @@ def start_local_ray(*, reserved_cpus: int = 0) -> str:
         num_gpus=count_local_gpus(),
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
-        log_to_driver=False,
+        log_to_driver=log_to_driver,
     )
     return pin_loopback(ray.get_runtime_context().gcs_address)
