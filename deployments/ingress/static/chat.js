@@ -22,7 +22,8 @@ export function startChat() {
   });
   message.addEventListener("keydown", (event) => {
     // Safari ends a composition before the Enter that confirms it, which has the code 229.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229)
+      return;
     event.preventDefault();
     if (!running) send();
   });

@@ -20,7 +20,8 @@ export async function openLanes(count, signal) {
   const overFreeLane = limited(overHttp, NUM_HTTP_LANES);
   return {
     width: Math.min(count, sockets.length + NUM_HTTP_LANES),
-    send: (...call) => (sockets.length ? overSocket(sockets.shift(), ...call) : overFreeLane(...call)),
+    send: (...call) =>
+      sockets.length ? overSocket(sockets.shift(), ...call) : overFreeLane(...call),
   };
 }
 

@@ -1,7 +1,7 @@
 // One reply as it is shown: its reasoning, its answer, and how it ended.
 
 import { $, fromTemplate, setText } from "./dom.js";
-import { count, joined, rate, seconds, whole } from "./format.js";
+import { count, joined, percent, rate, seconds } from "./format.js";
 
 export class Reply {
   node = fromTemplate("reply");
@@ -42,7 +42,7 @@ export class Reply {
   #add({ content, reasoning_content: reasoning }) {
     if (!content && !reasoning) return;
     this.#firstTokenAt ??= performance.now();
-    setText(this.figures, content ? "Writing" : "Reasoning");
+    setText(this.figures, "Writing");
     if (reasoning) {
       if (this.#reasoning.hidden) Object.assign(this.#reasoning, { hidden: false, open: true });
       this.#thought.appendData(reasoning);
@@ -64,7 +64,7 @@ function describe({ usage, timings, finish_reason, dropped_messages }, firstToke
     speed && `${rate(speed)} tokens/s`,
     count(numTokens, "token"),
     firstTokenMs && `first after ${seconds(firstTokenMs / 1000)}`,
-    numCached && `${whole(numCached)} of ${count(usage.prompt_tokens, "prompt token")} cached`,
+    numCached && `prompt ${percent(numCached / usage.prompt_tokens)} cached`,
     finish_reason === "length" && "cut off by Max tokens or the context",
     dropped_messages?.length && `${count(dropped_messages.length, "old message")} left out to fit`,
   );

@@ -26,7 +26,8 @@ export function startSettings() {
 }
 
 export function offerModels(names) {
-  if (JSON.stringify(names) === JSON.stringify([...model.options].map(({ value }) => value))) return;
+  if (JSON.stringify(names) === JSON.stringify([...model.options].map(({ value }) => value)))
+    return;
   const chosen = load("settings")?.model;
   model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
   remember();

@@ -8,10 +8,14 @@ import { showModels } from "./replicas.js";
 import { offerModels } from "./settings.js";
 
 const POLL_MS = 1000;
-const STATES = ["ready", "starting", "asleep", "failed", "unknown"]; // The header shows the first.
+const MODELS_MS = 15_000;
+/** The header shows the first of these that any model is in. */
+const STATES = ["ready", "starting", "asleep", "failed", "unknown"];
 
-const next = (target, type) => new Promise((done) => target.addEventListener(type, done, { once: true }));
+const next = (target, type) =>
+  new Promise((done) => target.addEventListener(type, done, { once: true }));
 
+let modelsListedAt = -Infinity;
 let earlier = { at: 0, numTokens: new Map() };
 
 export async function watchStatus() {
@@ -33,19 +37,16 @@ export async function watchStatus() {
   }
 }
 
-let offeredFor = null;
-
 async function refresh() {
-  const models = Object.entries((await getJson("status")).models).map(([name, model]) => ({ name, ...model }));
+  if (performance.now() - modelsListedAt > MODELS_MS) {
+    offerModels((await getJson("v1/models")).data.map(({ id }) => id));
+    modelsListedAt = performance.now();
+  }
+  const status = await getJson("status");
+  const models = Object.entries(status.models).map(([name, model]) => ({ name, ...model }));
   addRates(models);
   showModels(models);
   showGist(models);
-
-  const names = JSON.stringify(models.map(({ name }) => name));
-  if (names !== offeredFor) {
-    offerModels((await getJson("v1/models")).data.map(({ id }) => id));
-    offeredFor = names;
-  }
 }
 
 /** Tokens per second since the last poll. By replica, since a sum would fall when one dies. */
@@ -74,7 +75,7 @@ function showGist(models) {
 }
 
 function showFailure(error) {
-  offeredFor = null;
+  modelsListedAt = -Infinity;
   earlier.numTokens.clear();
   if (error.isWrongKey) showHeader("locked", "", "This server needs an API key.");
   else showHeader("offline", "", `${error.message} The page keeps trying.`);
