@@ -21,12 +21,10 @@ from benchmarks.synthetic import synthetic_model
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.generator import Generator
-from exserve.engine.model.decoder import Decoder
-from exserve.engine.model.weights import Weights
+from exserve.engine.loading import load_decoder
 from exserve.engine.runners.native import NativeRunner
 from exserve.engine.runners.sizing import choose_capacity
 from exserve.errors import ModelLoadError
-from exserve.kernels.selection import select_kernels
 
 _MAX_BATCH_SIZE = 256
 _CONTEXT_LEN = 576
@@ -57,22 +55,16 @@ def _load(checkpoint: Checkpoint, max_batch_size: int) -> tuple[Steps, int]:
     """Load as the engine does, noting how much GPU memory the decoder takes."""
     shape = checkpoint.architecture
     config = ModelConfig(model=str(checkpoint.folder), max_batch_size=max_batch_size)
-    device, dtype = torch.device("cpu"), torch.float32
-    if torch.cuda.is_available():
-        device, dtype = torch.device("cuda", torch.cuda.current_device()), torch.float16
-    kernels = select_kernels(config, device, dtype, checkpoint.is_exl2, bool(checkpoint.gptq))
-
     before = torch.cuda.memory_allocated()
-    weights = Weights(checkpoint, kernels, device, dtype)
-    decoder = Decoder(shape, weights, kernels, shape.context_len)
+    decoder = load_decoder(checkpoint, config)
     gc.collect()
     weight_bytes = torch.cuda.memory_allocated() - before
 
-    capacity = choose_capacity(decoder, config, shape.context_len)
+    capacity = choose_capacity(decoder, config)
     # Only processors read the vocabulary, and these jobs have none.
     generator = Generator(lambda: NativeRunner(decoder, capacity, shape.vocab_size), vocabulary=())
     gc.freeze()  # As in the engine process.
-    return Steps(Engine(generator), shape.vocab_size, device), weight_bytes
+    return Steps(Engine(generator), shape.vocab_size, decoder.device), weight_bytes
 
 
 def _measure(steps: Steps, profile: Profile, options: argparse.Namespace) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The Serve application: one deployment for each model, behind the ingress."""
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,7 +11,6 @@ from ray.serve import Application
 from exserve.config import API_KEY_VARIABLE, AppConfig, IngressConfig, ModelConfig
 from exserve.deployments.ingress.deployment import bind_ingress
 from exserve.deployments.replica.deployment import ModelReplica
-from exserve.errors import ConfigError
 from exserve.naming import deployment_name
 
 
@@ -26,20 +24,16 @@ def build(args: Mapping[str, Any] | AppConfig) -> Application:
 
 def gpu_share(model: ModelConfig, has_gpus: bool) -> float:
     """How much of a GPU each replica takes. Device "auto" takes none where there are none."""
-    expects_gpus = has_gpus or model.ray_actor_options.get("accelerator_type")
+    expects_gpus = has_gpus or model.needs_gpu
     if model.device == "cpu" or (model.device == "auto" and not expects_gpus):
         return 0
     return requested(model, "num_gpus")
 
 
 def requested(model: ModelConfig, resource: Literal["num_cpus", "num_gpus"]) -> float:
-    """What a model's `ray_actor_options` ask for, or else one."""
-    amount = model.ray_actor_options.get(resource)
-    if amount is None:
-        return 1
-    if type(amount) not in (int, float) or not 0 <= amount < math.inf:
-        raise ConfigError(f"ray_actor_options.{resource}: expected a number, zero or more")
-    return float(amount)
+    """What a model's `ray_actor_options` ask for, or else one CPU and `gpus_per_replica`."""
+    default = model.gpus_per_replica if resource == "num_gpus" else 1
+    return float(model.ray_actor_options.get(resource, default))
 
 
 def _bind(name: str, model: ModelConfig, has_gpus: bool) -> Application:

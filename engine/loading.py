@@ -1,20 +1,26 @@
 """From a checkpoint and its settings to a generator that is ready to serve."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 
 from exserve.config import ModelConfig, SpeculationConfig
+from exserve.engine.checkpoint.adapter import Adapter
+from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.folder import Checkpoint
+from exserve.engine.exllama import load_exllama_model, needs_exllamav2
 from exserve.engine.generator import Generator
 from exserve.engine.model.decoder import Decoder
 from exserve.engine.model.weights import Weights
 from exserve.engine.processors.grammar import compiler_for
 from exserve.engine.runners.base import Draw, Runner
+from exserve.engine.runners.model import Model
 from exserve.engine.runners.native import NativeRunner
-from exserve.engine.runners.sizing import choose_capacity
+from exserve.engine.runners.sizing import choose_capacity, choose_context_len
 from exserve.engine.sampling import Sampling
 from exserve.engine.scheduling.plan import Plan, Row
 from exserve.engine.speculation.draft_model import DraftModel
@@ -31,6 +37,8 @@ def load_generator(
     config: ModelConfig,
     vocabulary: Sequence[bytes],
     draft: Checkpoint | None = None,
+    on_warm_up: Callable[[], object] = lambda: None,
+    adapters: Sequence[Adapter] = (),
 ) -> Generator:
     """`draft` is the checkpoint that `config.speculation` names, if it names one."""
     vocab_size = min(len(vocabulary), checkpoint.architecture.vocab_size)
@@ -41,28 +49,51 @@ def load_generator(
         # First, since the model's cache takes all the memory that is left.
         drafter = load_draft_model(draft, config, settings, vocab_size) if draft else Lookup()
         speculator = Speculator(drafter, settings.max_draft_tokens, settings.max_batch_size)
-    return Generator(lambda: load_runner(checkpoint, config, vocab_size), vocabulary, speculator)
+    runner = partial(load_runner, checkpoint, config, vocab_size, on_warm_up, adapters)
+    return Generator(runner, vocabulary, speculator)
 
 
-def load_runner(checkpoint: Checkpoint, config: ModelConfig, vocab_size: int) -> Runner:
-    architecture = checkpoint.architecture
-    device = _choose_device(config)
-    dtype = choose_dtype(checkpoint, config, device)
-    kernels = select_kernels(config, device, dtype, checkpoint.is_exl2, bool(checkpoint.gptq))
-    context_len = min(architecture.context_len, config.max_seq_len or architecture.context_len)
+def load_runner(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    vocab_size: int,
+    on_warm_up: Callable[[], object] = lambda: None,
+    adapters: Sequence[Adapter] = (),
+) -> Runner:
     try:
-        weights = Weights(checkpoint, kernels, device, dtype)
-        decoder = Decoder(architecture, weights, kernels, context_len)
-        capacity = choose_capacity(decoder, config, context_len)
-        runner = NativeRunner(decoder, capacity, vocab_size)
-        if device.type == "cuda":
+        model: Model[Any]
+        if needs_exllamav2(checkpoint.architecture, config):
+            model = borrowed = load_exllama_model(checkpoint, config)
+            max_graph_tokens: float = borrowed.max_graph_tokens
+        else:
+            model, max_graph_tokens = load_decoder(checkpoint, config, adapters), math.inf
+        capacity = choose_capacity(model, config)
+        if on_gpu := model.device.type == "cuda":
+            on_warm_up()
+        runner = NativeRunner(model, capacity, vocab_size, max_graph_tokens)
+        if on_gpu:
             _warm_up(runner)
     except torch.OutOfMemoryError:
         raise ModelLoadError(
             f"The GPU ran out of memory for {checkpoint.num_bytes / 2**30:.1f} GiB of weights and "
-            "their cache: free the card, lower memory_fraction, or use a smaller model"
+            "their cache: free the card, lower memory_fraction, raise gpus_per_replica, or use a "
+            "smaller model"
         ) from None
     return runner
+
+
+def load_decoder(
+    checkpoint: Checkpoint, config: ModelConfig, adapters: Sequence[Adapter] = ()
+) -> Decoder:
+    architecture = checkpoint.architecture
+    assert isinstance(architecture, Architecture)
+    device = _choose_device(config)
+    dtype = choose_dtype(checkpoint, config, device)
+    kernels = select_kernels(config, device, dtype, checkpoint.is_exl2, bool(checkpoint.gptq))
+    weights = Weights(checkpoint, kernels, device, dtype)
+    return Decoder(
+        architecture, weights, kernels, choose_context_len(architecture, config), adapters
+    )
 
 
 def load_draft_model(
@@ -74,13 +105,16 @@ def load_draft_model(
             f"draft_model knows {shape.vocab_size:,} tokens, and the model {vocab_size:,}: choose "
             "one with the same tokenizer"
         )
-    context_len = min(shape.context_len, config.max_seq_len or shape.context_len)
-    sizes = {
-        "cache_tokens": min(settings.draft_cache_tokens, settings.max_batch_size * context_len),
+    most_tokens = settings.max_batch_size * choose_context_len(shape, config)
+    changes = {
+        "cache_tokens": min(settings.draft_cache_tokens, most_tokens),
         "max_batch_size": settings.max_batch_size,
         "chunk_size": DRAFT_CHUNK_SIZE,
+        "runner": "auto",
+        "gpus_per_replica": 1,
+        "adapters": {},
     }
-    runner = partial(load_runner, draft, config.model_copy(update=sizes), vocab_size)
+    runner = partial(load_runner, draft, config.model_copy(update=changes), vocab_size)
     return DraftModel(Generator(runner, vocabulary=()))
 
 
@@ -97,7 +131,8 @@ def choose_dtype(checkpoint: Checkpoint, config: ModelConfig, device: torch.devi
         if device.type == "cpu":
             return torch.float32
         is_plain = not (checkpoint.is_exl2 or checkpoint.gptq)
-        is_wide = is_plain and checkpoint.architecture.prefers_bfloat16
+        shape = checkpoint.architecture
+        is_wide = is_plain and isinstance(shape, Architecture) and shape.prefers_bfloat16
         return torch.bfloat16 if is_wide else torch.float16
     dtype: torch.dtype = getattr(torch, config.dtype)
     return dtype

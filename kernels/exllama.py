@@ -16,7 +16,7 @@ MAX_DIRECT_ROWS = 12
 NUM_TUNING_CALLS = 201
 """It times itself, with a device sync, on its first calls at each shape of up to four rows."""
 
-_tuned_shapes: set[tuple[int, int]] = set()
+_tuned: set[tuple[torch.device, tuple[int, int]]] = set()
 
 
 class ExllamaLinear:
@@ -48,8 +48,7 @@ class _Matrix:
         }
         self._handle = make_q_matrix(self._tensors, none_tensor)
         weakref.finalize(self, extension.free_q_matrix, self._handle)
-        if self._shape not in _tuned_shapes:
-            self._tune(matrix.q_weight.device)
+        tune(self._handle, self._shape, matrix.q_weight.device)
 
     def multiply(self, x: Tensor, output: Tensor) -> None:
         if len(x) > MAX_DIRECT_ROWS:
@@ -63,11 +62,14 @@ class _Matrix:
             extension.gemm_half_q_half(x, self._handle, product, True)
             output.copy_(product)
 
-    def _tune(self, device: torch.device) -> None:
-        """Get the syncs over with, since a CUDA graph cannot capture one."""
-        for num_rows in range(1, 5):
-            x = torch.randn(num_rows, self._shape[0], dtype=torch.float16, device=device)
-            output = x.new_empty(num_rows, self._shape[1])
-            for _ in range(NUM_TUNING_CALLS):
-                self.multiply(x, output)
-        _tuned_shapes.add(self._shape)
+
+def tune(handle: int, shape: tuple[int, int], device: torch.device) -> None:
+    """Get the extension's syncs over with for one shape, since a CUDA graph cannot capture one."""
+    if (device, shape) in _tuned:
+        return
+    for num_rows in range(1, 5):
+        x = torch.randn(num_rows, shape[0], dtype=torch.float16, device=device)
+        output = x.new_empty(num_rows, shape[1])
+        for _ in range(NUM_TUNING_CALLS):
+            extension.gemm_half_q_half(x, handle, output, True)
+    _tuned.add((device, shape))

@@ -16,7 +16,9 @@ class Sliding:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Outline:
+    """What every model has. No more is known here of one that only ExLlamaV2's modules run."""
+
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -25,6 +27,12 @@ class Architecture:
     num_kv_heads: int
     head_size: int
     context_len: int
+
+
+@dataclass(frozen=True)
+class Architecture(Outline):
+    """All that our own decoder needs."""
+
     activation: Literal["silu", "gelu"]
     embedding_scale: float
 

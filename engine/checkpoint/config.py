@@ -1,13 +1,14 @@
 """From `config.json` to an architecture. What the decoder would compute wrongly is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from exserve.engine.checkpoint.architecture import Architecture, Sliding
+from exserve.engine.checkpoint.architecture import Architecture, Outline, Sliding
 from exserve.engine.checkpoint.families import FAMILIES, OPTIONAL_KEYS, WRAPPERS, Family
+from exserve.engine.checkpoint.outline import EXLLAMA_NAMES, exllama_name, parse_outline
 from exserve.engine.checkpoint.rope import Rope, RopeSettings, YarnScaling
-from exserve.engine.checkpoint.settings import parse, unsupported
+from exserve.engine.checkpoint.settings import Size, parse, unsupported
 from exserve.errors import ModelLoadError
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
@@ -17,17 +18,15 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
 }
 _MAX_SLIDING_LAYERS = 10_000
 
-_Size = Annotated[int, Field(gt=0, lt=2**31)]
-
 
 class _Config(RopeSettings):
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
     num_hidden_layers: PositiveInt
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
     hidden_act: str = "silu"
     hidden_activation: str | None = None
     rms_norm_eps: PositiveFloat = 1e-6
@@ -54,9 +53,23 @@ class _Config(RopeSettings):
         return layer >= self.max_window_layers and not (period and (layer + 1) % period == 0)
 
 
-def parse_architecture(content: dict[str, Any]) -> Architecture:
-    """Interpret the content of `config.json`, or raise `ModelLoadError`."""
-    family, config = _read(content)
+def parse_architecture(content: dict[str, Any]) -> Outline:
+    """Interpret `config.json`: as an `Architecture`, if our own decoder can run the model."""
+    model_type = content.get("model_type")
+    if model_type in (*FAMILIES, *WRAPPERS):
+        family, config = _read(content)
+        if config.rotates_whole_heads or not exllama_name(content):
+            return _architecture(family, config)
+    elif not exllama_name(content):
+        known = sorted({*FAMILIES, *EXLLAMA_NAMES}, key=str.lower)
+        raise ModelLoadError(
+            f"config.json has model_type {model_type!r}, which exserve cannot run; "
+            f"use a model of one of these types: {', '.join(known)}"
+        )
+    return parse_outline(content)
+
+
+def _architecture(family: Family, config: _Config) -> Architecture:
     activation = config.hidden_activation or config.hidden_act
     if activation not in _ACTIVATIONS:
         raise unsupported(f"the activation {activation!r}", ", ".join(_ACTIVATIONS))
@@ -101,13 +114,7 @@ def parse_architecture(content: dict[str, Any]) -> Architecture:
 
 
 def _read(content: dict[str, Any]) -> tuple[Family, _Config]:
-    model_type = content.get("model_type")
-    known = sorted([*FAMILIES, *WRAPPERS])
-    if model_type not in known:
-        raise ModelLoadError(
-            f"config.json has model_type {model_type!r}, which exserve cannot run; "
-            f"use a model of one of these types: {', '.join(known)}"
-        )
+    model_type = content["model_type"]
     if model_type in WRAPPERS:
         model_type, content = WRAPPERS[model_type], content.get("text_config", {})
         if not isinstance(content, dict):

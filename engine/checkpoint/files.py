@@ -30,6 +30,8 @@ def weight_names(names: Collection[str]) -> list[str]:
 
 
 def explain_no_weights(names: Collection[str]) -> str:
+    if "adapter_config.json" in names:
+        return "it is a LoRA adapter; serve its base model, and name this under adapters"
     for suffixes, description in _OTHER_FORMATS.items():
         if any(name.endswith(suffixes) for name in names):
             return f"its weights are {description}"

@@ -1,12 +1,13 @@
 """A model's folder, checked before anything costly is started."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from exserve.engine.checkpoint.architecture import Architecture
+from exserve.engine.checkpoint.architecture import Architecture, Outline
 from exserve.engine.checkpoint.config import parse_architecture
 from exserve.engine.checkpoint.files import find_weight_files
 from exserve.engine.checkpoint.gptq import (
@@ -26,7 +27,8 @@ _SAMPLE_BYTES = 4096
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    architecture: Architecture
+    architecture: Outline
+    """An `Architecture`, unless only ExLlamaV2's modules can run the model."""
     files: Mapping[str, Path]
     """The file that holds each tensor."""
     is_exl2: bool
@@ -58,10 +60,14 @@ class Checkpoint:
         tensors = _read_headers(paths)
         refuse_other_formats(tensors)
         gptq = read_gptq_format(folder, config, tensors)
-        tensors = without_placeholders(tensors, architecture.biased)
-        check_layout(tensors, architecture)
-        if gptq:
-            check_matrices(tensors, gptq)
+        settings = json.dumps(config, sort_keys=True)
+        if isinstance(architecture, Architecture):
+            tensors = without_placeholders(tensors, architecture.biased)
+            check_layout(tensors, architecture)
+            if gptq:
+                check_matrices(tensors, gptq)
+            # A set prints in an order that differs between processes; biases are hashed as tensors.
+            settings = repr(replace(architecture, biased=frozenset()))
         return cls(
             folder=folder,
             architecture=architecture,
@@ -69,7 +75,7 @@ class Checkpoint:
             is_exl2=any(name.endswith(".q_weight") for name in tensors),
             gptq=gptq,
             eos_ids=read_eos_ids(folder, architecture.vocab_size),
-            fingerprint=_fingerprint(architecture, gptq, tensors),
+            fingerprint=_fingerprint(f"({settings}, {gptq!r})", tensors),
             num_bytes=sum(tensor.num_bytes for tensor in tensors.values()),
         )
 
@@ -88,13 +94,9 @@ def _read_headers(paths: list[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _fingerprint(
-    architecture: Architecture, gptq: GptqFormat | None, tensors: Mapping[str, StoredTensor]
-) -> bytes:
+def _fingerprint(settings: str, tensors: Mapping[str, StoredTensor]) -> bytes:
     """Hash a sample of every tensor, since a fine-tune may have changed only a few of them."""
-    # A set prints in an order that differs between processes; the biases are hashed as tensors.
-    settings = replace(architecture, biased=frozenset())
-    digest = hashlib.blake2b(repr((settings, gptq)).encode(), digest_size=8)
+    digest = hashlib.blake2b(settings.encode(), digest_size=8)
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
         digest.update(tensor.read(_SAMPLE_BYTES))

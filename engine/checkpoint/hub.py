@@ -5,8 +5,9 @@ no base class, hence the broad `except` clauses.
 """
 
 import glob
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
@@ -16,8 +17,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from exserve.engine.checkpoint.adapter_config import CONFIG_NAME, adapter_files
 from exserve.engine.checkpoint.config import parse_architecture
 from exserve.engine.checkpoint.files import INDEX_NAME, explain_no_weights, weight_names
+from exserve.engine.checkpoint.meter import OnBytes, silent_bar
 from exserve.engine.checkpoint.settings import read_json
 from exserve.errors import ModelLoadError
 
@@ -38,43 +41,89 @@ _SMALL_FILES = {
 _OLDER_TOKENIZER_FILES = {"tokenizer.model", "vocab.json", "merges.txt"}
 
 
-def fetch(repo: str, revision: str, on_download: Callable[[], object]) -> Path:
+class Kind(NamedTuple):
+    """What a repository is taken to hold."""
+
+    config_name: str
+    choose_files: Callable[[Collection[str]], list[str]]
+    check_config: Callable[[dict[str, Any]], object]
+
+
+class _UnlistedError(ModelLoadError):
+    """The hub gave no listing, so a cached snapshot may stand in."""
+
+
+def _model_files(offered: Collection[str]) -> list[str]:
+    if not weight_names(offered):
+        raise ModelLoadError(explain_no_weights(offered))
+    if "config.json" not in offered:
+        raise ModelLoadError("it has no config.json")
+    wanted = _SMALL_FILES if "tokenizer.json" in offered else _SMALL_FILES | _OLDER_TOKENIZER_FILES
+    return sorted(wanted.intersection(offered)) + weight_names(offered)
+
+
+MODEL = Kind("config.json", _model_files, parse_architecture)
+ADAPTER = Kind(CONFIG_NAME, adapter_files, lambda _: None)
+
+
+def fetch(
+    repo: str,
+    revision: str,
+    kind: Kind,
+    on_download: Callable[[], object],
+    on_bytes: OnBytes | None = None,
+) -> Path:
     """The newest snapshot of a revision or, if the hub does not give it, the cached one.
 
     The client locks each file in the cache, so processes that ask together download it once.
     """
+    cached = _cached_snapshot(repo, revision, kind)
     try:
-        return _fetch(repo, revision, on_download)
+        commit, sizes = list_files(repo, revision, kind)
+        if cached and cached.name == commit and all((cached / name).exists() for name in sizes):
+            return cached
+        on_download()
+        return _download(repo, revision, commit, kind, sizes, on_bytes)
     except ModelLoadError as error:
+        if cached and isinstance(error, _UnlistedError):
+            return cached
         name = repo if revision == "main" else f"{repo}@{revision}"
         raise ModelLoadError(f"cannot load {name!r}: {error}") from None
 
 
-def _fetch(repo: str, revision: str, on_download: Callable[[], object]) -> Path:
-    cached = _cached_snapshot(repo, revision)
+def list_files(repo: str, revision: str, kind: Kind = MODEL) -> tuple[str | None, dict[str, int]]:
+    """A revision's commit, and the size of each file that is needed from it."""
     try:
-        listing = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_S)
+        listing = HfApi().model_info(
+            repo, revision=revision, timeout=_TIMEOUT_S, files_metadata=True
+        )
     except Exception as error:
-        if cached:
-            return cached
-        raise ModelLoadError(_explain(error, repo)) from None
+        raise _UnlistedError(_explain(error, repo)) from None
+    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
+    try:
+        return listing.sha, {name: sizes[name] for name in kind.choose_files(sizes)}
+    except ModelLoadError as error:
+        raise ModelLoadError(f"{error}{_other_branches(repo, revision)}") from None
 
-    offered = [file.rfilename for file in listing.siblings or []]
-    if not weight_names(offered):
-        raise ModelLoadError(explain_no_weights(offered) + _other_branches(repo, revision))
-    if "config.json" not in offered:
-        raise ModelLoadError("it has no config.json")
-    needed = _needed_files(offered)
-    if cached and cached.name == listing.sha and all((cached / name).exists() for name in needed):
-        return cached
 
-    on_download()
+def _download(
+    repo: str,
+    revision: str,
+    commit: str | None,
+    kind: Kind,
+    sizes: Mapping[str, int],
+    on_bytes: OnBytes | None,
+) -> Path:
     try:
         # Refuse an unsupported model before its gigabytes arrive.
-        config = hf_hub_download(repo, "config.json", revision=listing.sha)
-        parse_architecture(read_json(Path(config)))
-        patterns = [glob.escape(name) for name in needed]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        config = Path(hf_hub_download(repo, kind.config_name, revision=commit))
+        kind.check_config(read_json(config))
+        num_bytes = sum(size for name, size in sizes.items() if not (config.parent / name).exists())
+        bar = silent_bar(on_bytes, num_bytes) if on_bytes else None
+        patterns = [glob.escape(name) for name in sizes]
+        return Path(
+            snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+        )
     except ModelLoadError:
         raise
     except GatedRepoError as error:
@@ -83,15 +132,10 @@ def _fetch(repo: str, revision: str, on_download: Callable[[], object]) -> Path:
         raise ModelLoadError(f"the download failed ({_first_line(error)})") from None
 
 
-def _needed_files(offered: Collection[str]) -> list[str]:
-    wanted = _SMALL_FILES if "tokenizer.json" in offered else _SMALL_FILES | _OLDER_TOKENIZER_FILES
-    return sorted(wanted.intersection(offered)) + weight_names(offered)
-
-
-def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    """It may be half downloaded, which `Checkpoint.open` will report."""
+def _cached_snapshot(repo: str, revision: str, kind: Kind) -> Path | None:
+    """It may be half downloaded, which opening it will report."""
     try:
-        config = hf_hub_download(repo, "config.json", revision=revision, local_files_only=True)
+        config = hf_hub_download(repo, kind.config_name, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return None
     return Path(config).parent

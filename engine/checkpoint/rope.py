@@ -87,6 +87,11 @@ class RopeSettings(Settings):
     rope_scaling: _Parameters | None = None
     rope_parameters: _ParametersByLayer | None = None
 
+    @property
+    def rotates_whole_heads(self) -> bool:
+        sources = self, self.rope_scaling, self.rope_parameters
+        return all(each.partial_rotary_factor == 1 for each in sources if each)
+
     def ropes(self, head_size: int) -> tuple[Rope, Rope]:
         """For the layers that see every token, and for those that slide."""
         gathered = self.rope_parameters or _ParametersByLayer()
@@ -113,6 +118,8 @@ class RopeSettings(Settings):
                 if given.factor not in (None, 1) and "rope_type" not in given.model_fields_set:
                     raise ModelLoadError("config.json's rope scaling has a factor but no type")
                 return Rope(theta)
+            case "dynamic":  # It begins to scale past max_position_embeddings, where we stop.
+                return Rope(theta)
             case "linear":
                 return Rope(theta, LinearScaling(_factor(given)))
             case "llama3":
@@ -122,7 +129,7 @@ class RopeSettings(Settings):
             case "longrope" | "su" | "yarn":  # The first Phi-3 configs have the other two names.
                 return _longrope(given, theta, stretch, original_len, head_size)
         raise unsupported(
-            f"rope scaling of type {given.rope_type!r}", "linear, llama3, yarn, longrope"
+            f"rope scaling of type {given.rope_type!r}", "dynamic, linear, llama3, yarn, longrope"
         )
 
 

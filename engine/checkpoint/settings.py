@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError
 
 from exserve.errors import ModelLoadError
 from exserve.validation import Schema, first_problem
+
+Size = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class Settings(Schema):

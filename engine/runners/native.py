@@ -1,17 +1,19 @@
-"""The runner over our own decoder."""
+"""The runner: it feeds a model its plans, and samples from its logits."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from exserve.engine.model.decoder import Decoder
 from exserve.engine.runners.base import Capacity, Draw, StepResult
 from exserve.engine.runners.graphs import Graphs, graph_shapes
 from exserve.engine.runners.inputs import Inputs, Shape
+from exserve.engine.runners.model import Model, parts_of
 from exserve.engine.runners.sampler import PendingDraws
 from exserve.engine.runners.scores import PendingScores
 from exserve.engine.runners.transfer import mark, upload
@@ -23,19 +25,30 @@ MAX_SCORED_ROWS = 256
 
 class NativeRunner:
     @torch.inference_mode()
-    def __init__(self, decoder: Decoder, capacity: Capacity, vocab_size: int) -> None:
+    def __init__(
+        self,
+        model: Model[Any],
+        capacity: Capacity,
+        vocab_size: int,
+        max_graph_tokens: float = math.inf,
+    ) -> None:
         self.capacity = capacity
-        self._decoder = decoder
-        self._device = device = decoder.device
+        self._model = model
+        self._device = device = model.device
         self._vocab_size = vocab_size
         self.device_name = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
-        kernels = decoder.kernels
+        kernels = model.kernels
         self.kernel_names = f"{kernels.matmul_name} matmul, {kernels.attention_name} attention"
 
-        self._cache = decoder.new_cache(capacity.num_pages)
+        self._cache = model.new_cache(capacity.num_pages)
         self._inputs = Inputs(capacity, device)
-        shapes = graph_shapes(capacity, kernels.captures_prefills) if kernels.is_async else []
-        self._graphs = Graphs(partial(decoder, cache=self._cache), self._inputs, shapes)
+        shapes = (
+            graph_shapes(capacity, kernels.captures_prefills, model.has_adapters)
+            if kernels.is_async
+            else []
+        )
+        shapes = [shape for shape in shapes if shape.num_tokens <= max_graph_tokens]
+        self._graphs = Graphs(partial(model, cache=self._cache), self._inputs, shapes)
 
         # What `forward` leaves for `sample`.
         self._logits = torch.empty(0)
@@ -43,9 +56,9 @@ class NativeRunner:
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
-        for source, target, num_tokens in plan.copies:
+        for (source, target, num_tokens), cache in product(plan.copies, parts_of(self._cache)):
             if source != target:
-                self._cache[:, :, target, :num_tokens] = self._cache[:, :, source, :num_tokens]
+                cache[:, :, target, :num_tokens] = cache[:, :, source, :num_tokens]
 
         rows = plan.rows
         starts = list(accumulate((len(row.token_ids) for row in rows), initial=0))
@@ -57,12 +70,11 @@ class NativeRunner:
         shape = None if embeddings else self._graphs.fit(Shape.of(rows))
         batch = self._inputs.write(rows, shape)
         hidden = (
-            self._graphs.replay(shape) if shape else self._decoder(batch, self._cache, embeddings)
+            self._graphs.replay(shape) if shape else self._model(batch, self._cache, embeddings)
         )
-        last_tokens = batch.row_starts[1 : len(rows) + 1] - 1 if batch.num_prefills else None
-        self._logits = self._head(
-            hidden[: len(rows)] if last_tokens is None else hidden[last_tokens]
-        )
+        last = batch.row_starts[1 : len(rows) + 1] - 1 if batch.num_prefills else slice(len(rows))
+        adapters = None if batch.adapters is None else batch.adapters[last]
+        self._logits = self._head(hidden[last], adapters)
 
         self._prompt_scores = {
             index: self._score_prompt(row, hidden[starts[index] :])
@@ -74,7 +86,7 @@ class NativeRunner:
     def sample(self, draws: Sequence[Draw]) -> Callable[[], StepResult]:
         pending, prompt_scores = None, self._prompt_scores
         if draws:
-            pending = PendingDraws(self._logits, draws, self._decoder.kernels.draw)
+            pending = PendingDraws(self._logits, draws, self._model.kernels.draw)
             self._inputs.drawn_ids[: len(draws)] = pending.token_ids
         wait_for_device = mark(self._device)
 
@@ -93,14 +105,15 @@ class NativeRunner:
     def check_device(self) -> None:
         mark(self._device)()
 
-    def _head(self, hidden: Tensor) -> Tensor:
+    def _head(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
         """Logits of the real tokens: the head's padding rows are never sampled."""
-        return self._decoder.logits(hidden)[:, : self._vocab_size]
+        return self._model.logits(hidden, adapters)[:, : self._vocab_size]
 
     def _score_prompt(self, row: Row, hidden: Tensor) -> list[PendingScores]:
         token_ids = upload(np.array(row.scored_ids), self._device)
+        adapter = token_ids.new_full((1,), row.adapter) if row.adapter else None
         pieces = (part.split(MAX_SCORED_ROWS) for part in (hidden[: len(token_ids)], token_ids))
         return [
-            PendingScores(self._head(states), ids, row.num_top_logprobs)
+            PendingScores(self._head(states, adapter), ids, row.num_top_logprobs)
             for states, ids in zip(*pieces, strict=True)
         ]

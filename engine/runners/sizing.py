@@ -1,13 +1,19 @@
 """How large the cache, the context and a step may be."""
 
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
 import psutil
 import torch
 
 from exserve.config import ModelConfig
-from exserve.engine.model.decoder import Decoder
+from exserve.engine.checkpoint.architecture import Outline
 from exserve.engine.runners.base import Capacity
+from exserve.engine.runners.model import Model, parts_of
 from exserve.engine.runners.native import MAX_SCORED_ROWS
 from exserve.errors import ModelLoadError
+from exserve.kernels.selection import Kernels
 
 GPU_MEMORY_FRACTION = 0.9
 CPU_CACHE_FRACTION = 0.1
@@ -15,16 +21,50 @@ GPU_SLACK_BYTES = 384 * 2**20
 """For CUDA graphs, cuBLAS's workspaces and kernels that load on first use."""
 
 
-def choose_capacity(decoder: Decoder, config: ModelConfig, context_len: int) -> Capacity:
-    """Call this with the weights loaded: the cache gets the memory that they leave."""
-    on_cpu, page_size = decoder.device.type == "cpu", decoder.kernels.page_size
-    max_batch_size = config.max_batch_size or (32 if on_cpu else 256)
-    chunk_size = config.chunk_size or (256 if on_cpu else 4096)
+class Memory(NamedTuple):
+    """A device's bytes."""
 
-    step_bytes = _step_bytes(decoder, max_batch_size, chunk_size)
-    room = _cpu_room(config) if on_cpu else _gpu_room(decoder.device, config) - step_bytes
-    page_bytes = decoder.new_cache(1, torch.device("meta")).nbytes
-    most_pages = int(room // page_bytes)
+    free: int
+    total: int
+    held: int
+    """By this process, weights included."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type == "cpu":
+            memory = psutil.virtual_memory()
+            return cls(memory.available, memory.total, psutil.Process().memory_info().rss)
+        torch.cuda.empty_cache()
+        return cls(*torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device))
+
+
+def choose_capacity(model: Model[Any], config: ModelConfig) -> Capacity:
+    """Call this with the weights loaded: the cache gets the memory that they leave."""
+    page_bytes: Counter[torch.device] = Counter()
+    for part in parts_of(model.new_cache(1)):
+        page_bytes[part.device] += part.nbytes
+    devices = [(Memory.of(device), num_bytes) for device, num_bytes in page_bytes.items()]
+    on_cpu = model.device.type == "cpu"
+    return capacity_within(devices, model.architecture, config, model.kernels, model.dtype, on_cpu)
+
+
+def capacity_within(
+    devices: Sequence[tuple[Memory, int]],
+    shape: Outline,
+    config: ModelConfig,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    on_cpu: bool,
+) -> Capacity:
+    """devices: the memory of each, and the bytes that it holds of a page."""
+    page_size, context_len = kernels.page_size, choose_context_len(shape, config)
+    max_batch_size, chunk_size = choose_step_sizes(config, on_cpu)
+    step_bytes = _step_bytes(shape, dtype, max_batch_size, chunk_size)
+
+    def room(memory: Memory) -> float:
+        return _cpu_room(memory, config) if on_cpu else _gpu_room(memory, config) - step_bytes
+
+    most_pages = min(int(room(memory) // page_bytes) for memory, page_bytes in devices)
     if most_pages < 1:
         raise ModelLoadError(
             "The weights leave no memory for a cache: raise memory_fraction, lower max_batch_size "
@@ -43,33 +83,39 @@ def choose_capacity(decoder: Decoder, config: ModelConfig, context_len: int) -> 
         context_len=min(context_len, num_pages * page_size),
         max_batch_size=max_batch_size,
         chunk_size=chunk_size,
-        overlaps=decoder.kernels.is_async,
+        overlaps=kernels.is_async,
     )
 
 
-def _cpu_room(config: ModelConfig) -> float:
-    memory = psutil.virtual_memory()
+def choose_context_len(shape: Outline, config: ModelConfig) -> int:
+    """A small cache may cut it further."""
+    return min(shape.context_len, config.max_seq_len or shape.context_len)
+
+
+def choose_step_sizes(config: ModelConfig, on_cpu: bool) -> tuple[int, int]:
+    """The most rows in a step, and the most prompt tokens."""
+    max_batch_size, chunk_size = (32, 256) if on_cpu else (256, 4096)
+    return config.max_batch_size or max_batch_size, config.chunk_size or chunk_size
+
+
+def _cpu_room(memory: Memory, config: ModelConfig) -> float:
     if config.memory_fraction:
-        allowed = memory.total * config.memory_fraction - psutil.Process().memory_info().rss
-        return min(memory.available, allowed)
-    return memory.available * (1 if config.cache_tokens else CPU_CACHE_FRACTION)
+        return min(memory.free, memory.total * config.memory_fraction - memory.held)
+    return memory.free * (1 if config.cache_tokens else CPU_CACHE_FRACTION)
 
 
-def _gpu_room(device: torch.device, config: ModelConfig) -> float:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
+def _gpu_room(memory: Memory, config: ModelConfig) -> float:
     share: float = min(1, config.ray_actor_options.get("num_gpus") or 1)
     fraction = config.memory_fraction or GPU_MEMORY_FRACTION * share
-    return min(free, total * fraction - torch.cuda.memory_reserved(device)) - GPU_SLACK_BYTES
+    return min(memory.free, memory.total * fraction - memory.held) - GPU_SLACK_BYTES
 
 
-def _step_bytes(decoder: Decoder, max_batch_size: int, chunk_size: int) -> int:
+def _step_bytes(shape: Outline, dtype: torch.dtype, max_batch_size: int, chunk_size: int) -> int:
     """A generous bound on the temporaries of the largest step."""
-    shape = decoder.architecture
     token_width = (
         12 * max(shape.hidden_size, shape.num_heads * shape.head_size) + 4 * shape.mlp_size
     )
-    activations = (max_batch_size + chunk_size) * token_width * decoder.dtype.itemsize
+    activations = (max_batch_size + chunk_size) * token_width * dtype.itemsize
     logits = max(max_batch_size, MAX_SCORED_ROWS) * shape.vocab_size * 20
     decoded_matrices = (shape.vocab_size + 2 * shape.mlp_size) * shape.hidden_size * 2
     return activations + logits + decoded_matrices

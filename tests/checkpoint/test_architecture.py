@@ -123,10 +123,16 @@ def test_which_layers_slide(changes, layers):
 
 
 def test_an_unknown_architecture_is_told_the_known_ones():
-    assert refusal(parse_architecture, BASE | {"model_type": "mixtral"}) == (
-        "config.json has model_type 'mixtral', which exserve cannot run; use a model of one of "
-        "these types: gemma2, gemma3, gemma3_text, llama, mistral, phi3, qwen2, qwen3"
+    message = refusal(parse_architecture, BASE | {"model_type": "mamba", "architectures": None})
+    assert message.startswith(
+        "config.json has model_type 'mamba', which exserve cannot run; use a model of one of "
+        "these types: cohere, cohere2, dbrx, gemma, gemma2, gemma3, gemma3_text, "
     )
+
+
+def test_dynamic_rope_scales_nothing_within_the_context():
+    dynamic = {"rope_scaling": {"type": "dynamic", "factor": 4}}
+    assert parse_architecture(BASE | dynamic) == parse_architecture(BASE)
 
 
 @pytest.mark.parametrize(
@@ -166,12 +172,11 @@ def test_a_wrapped_models_eos_ids_count(tmp_path):
         ({"model_type": None}, "model_type"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"rope_scaling": LONG_ROPE}, "64 numbers"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "ntk", "factor": 4}}, "'ntk'"),
         ({"rope_scaling": {"factor": 4}}, "no type"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3_ROPE | {"low_freq_factor": None}}, "low_freq_factor"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"model_type": "gemma3_text", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"head_dim": 63}, "head size"),
         ({"hidden_size": None}, "hidden_size"),

@@ -132,8 +132,8 @@ def test_another_format_is_refused_without_a_download(hub, name, word):
 
 
 def test_another_architecture_is_refused_before_its_weights_arrive(hub, files):
-    hub.branches["main"] = files | {"config.json": json.dumps({"model_type": "gpt2"}).encode()}
-    assert "'gpt2'" in refusal(locate, REPO)
+    hub.branches["main"] = files | {"config.json": json.dumps({"model_type": "mamba"}).encode()}
+    assert "'mamba'" in refusal(locate, REPO)
     assert hub.downloads == ["config.json"]
 
 

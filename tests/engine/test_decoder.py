@@ -59,6 +59,7 @@ def assert_matches_transformers(folder, reference_folder, device, tolerance=None
         {"dtype": torch.bfloat16, "num_shards": 3, "tie_word_embeddings": True},
         {"attention_bias": True, "mlp_bias": True, "head_dim": 128},
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 4.0}},
         {"rope_scaling": YARN_ROPE | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
         {"rope_parameters": YARN_ROPE | {"rope_theta": 1e5, "mscale": 2, "mscale_all_dim": 1}},
     ],

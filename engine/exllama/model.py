@@ -1,0 +1,113 @@
+"""A model made of ExLlamaV2's modules, on one GPU or several. It has run on one only."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from exllamav2.compat import test_gpu_peer_copy
+from torch import Tensor
+
+from exserve.config import ModelConfig
+from exserve.engine.checkpoint.folder import Checkpoint
+from exserve.engine.exllama.layer import Layer
+from exserve.engine.exllama.modules import Module, build, load
+from exserve.engine.exllama.placement import split_layers
+from exserve.engine.runners.sizing import Memory, choose_context_len, choose_step_sizes
+from exserve.kernels.batch import Batch
+from exserve.kernels.selection import select_kernels
+
+MAX_GRAPH_TOKENS = 32
+"""With more, ExLlamaV2 decodes whole matrices for cuBLAS, which takes longer than the launches."""
+
+
+class _Stage(NamedTuple):
+    device: torch.device
+    layers: list[Layer]
+
+
+class ExllamaModel:
+    dtype = torch.float16
+    has_adapters = False
+
+    @torch.inference_mode()
+    def __init__(
+        self, checkpoint: Checkpoint, config: ModelConfig, gpus: Sequence[torch.device]
+    ) -> None:
+        """The first GPU also holds all that comes before the layers and after them."""
+        self.device, shape = gpus[0], checkpoint.architecture
+        kernels = select_kernels(config, self.device, self.dtype, is_exl2=False)
+        self.kernels = replace(kernels, matmul_name="exllamav2 modules, exllamav2")
+        max_tokens = sum(choose_step_sizes(config, on_cpu=False))
+        model = build(checkpoint, choose_context_len(shape, config), max_tokens)
+        self.architecture = replace(
+            shape, num_kv_heads=model.config.num_key_value_heads, head_size=model.config.head_dim
+        )
+        self._logit_cap: float | None = model.config.final_logit_softcapping
+
+        ends = [module for module in model.modules if _layer_index(module) is None]
+        self._embedding, *self._position_tables, self._final_norm, self._head = ends
+        layers = [
+            list(modules)
+            for index, modules in groupby(model.modules, _layer_index)
+            if index is not None
+        ]
+        rooms = [Memory.of(gpu).free for gpu in gpus]
+        rooms[0] -= sum(module.weight_footprint() for module in ends)
+        shares = list(zip(gpus, split_layers(len(layers), rooms), strict=True))
+        places = [(module, gpu) for gpu, share in shares for i in share for module in layers[i]]
+        load(model, [(module, self.device) for module in ends] + places)
+        self._stages = [
+            _Stage(gpu, [Layer(layers[i], self.kernels) for i in share]) for gpu, share in shares
+        ]
+
+    @property
+    def max_graph_tokens(self) -> float:
+        """A longer step cannot be captured, or gains nothing by it."""
+        stage, *others = self._stages
+        limits = (layer.max_unsynced_tokens for layer in stage.layers)
+        return 0 if others else min(MAX_GRAPH_TOKENS, *limits)
+
+    def new_cache(self, num_pages: int) -> list[Tensor]:
+        shape, ops = self.architecture, self.kernels
+        heads = (shape.num_kv_heads, shape.head_size)
+        return [
+            ops.new_cache((len(layers), 2, num_pages, ops.page_size), heads, self.dtype, device)
+            for device, layers in self._stages
+        ]
+
+    def __call__(
+        self, batch: Batch, cache: list[Tensor], embeddings: Iterable[tuple[int, Tensor]] = ()
+    ) -> Tensor:
+        x = self._embedding.forward(batch.token_ids[:, None])
+        for start, vectors in embeddings:
+            x[start : start + len(vectors), 0] = vectors
+        for table in self._position_tables:
+            x += table.embedding(batch.positions[:, None])
+        for (device, layers), part in zip(self._stages, cache, strict=True):
+            with torch.cuda.device(device):
+                x, local_batch = _move(x, device), _move_batch(batch, device)
+                for layer, pages in zip(layers, part, strict=True):
+                    x = layer(x, pages, local_batch)
+        hidden: Tensor = self._final_norm.forward(_move(x, self.device))
+        return hidden[:, 0]
+
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        logits: Tensor = self._head.forward(hidden)
+        return self.kernels.soft_cap(logits[None], self._logit_cap) if self._logit_cap else logits
+
+
+def _layer_index(module: Module) -> int | None:
+    return getattr(module, "layer_idx", None)
+
+
+def _move_batch(batch: Batch, device: torch.device) -> Batch:
+    tensors = {name: each for name, each in vars(batch).items() if isinstance(each, Tensor)}
+    return replace(batch, **{name: _move(each, device) for name, each in tensors.items()})
+
+
+def _move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Some boards corrupt a copy straight from one GPU to another."""
+    is_safe = tensor.device == device or test_gpu_peer_copy(tensor.device, device)
+    return (tensor if is_safe else tensor.cpu()).to(device)

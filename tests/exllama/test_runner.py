@@ -1,0 +1,185 @@
+"""The exllamav2 runner against transformers, stock ExLlamaV2 and the native runner."""
+
+import json
+import random
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from exserve.engine.exllama.settings import respell
+from exserve.engine.jobs import Embedding, Job
+from tests.checkpoint.support import edit_weights, refusal
+from tests.devices import HAS_GPU
+from tests.engine.driving import GREEDY, open_generator, run
+from tests.engine.test_decoder import assert_matches_transformers, load_reference
+from tests.engine.test_golden import sample_folder  # noqa: F401
+from tests.exllama.models import ARCHITECTURES, quantize, write_model
+from tests.families import FAMILIES
+from tests.gptq_packer import quantize_folder
+from tests.tiny import write_decoded_twin, write_tiny_model
+
+pytestmark = pytest.mark.skipif(
+    not (HAS_GPU and find_spec("exllamav2")), reason="this needs a GPU and exllamav2"
+)
+
+SMALL = {"device": "cuda", "chunk_size": 128, "max_batch_size": 8}
+TOLERANCE = 0.15
+
+
+def crowd(generator):
+    """Streams that share a prefix and end one by one, so that each small batch size occurs.
+
+    Returns each one's tokens, and the log-probabilities of those that it generated.
+    """
+    prefix = random.Random(0).choices(range(1000), k=300)
+    jobs = [
+        Job(i, (*prefix[: 150 + 29 * i], i), 12 + 8 * i, GREEDY, num_top_logprobs=0)
+        for i in range(6)
+    ]
+    results = run(generator, jobs[0]) + run(generator, *jobs[1:])
+    assert [result.error for result in results] == [None] * len(jobs)
+    assert results[1].start.num_cached_tokens == 150
+    return [
+        ([*job.prompt_ids, *result.token_ids], [score.logprob for score in result.scores])
+        for job, result in zip(jobs, results, strict=True)
+    ]
+
+
+def assert_agrees(streams, logits_of, has_experts=False):
+    gaps = []
+    for token_ids, logprobs in streams:
+        ids = torch.tensor(token_ids)
+        with torch.inference_mode():
+            expected = logits_of(ids[None])[0, :-1].float().cpu().log_softmax(-1)
+        gaps += (
+            expected.gather(1, ids[1:, None])[-len(logprobs) :, 0] - torch.tensor(logprobs)
+        ).abs()
+    print(f"largest gap {max(gaps):.3f}, median {np.median(gaps):.4f}, of {len(gaps)}")
+    # Where two experts nearly tie, rounding picks either, and that token differs outright.
+    assert np.quantile(gaps, 0.97 if has_experts else 1) < TOLERANCE
+    assert np.median(gaps) < 0.01
+
+
+def by_transformers(folder):
+    model = load_reference(folder)
+    return lambda ids: model(ids).logits
+
+
+def by_stock(folder):
+    from exllamav2 import ExLlamaV2, ExLlamaV2Config
+
+    path = folder / "config.json"
+    path.write_text(json.dumps(respell(json.loads(path.read_text()))))
+    config = ExLlamaV2Config(str(folder))
+    config.no_flash_attn = True
+    model = ExLlamaV2(config)
+    model.load()
+    return lambda ids: model.forward(ids)[..., : config.vocab_size]
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_each_architecture_matches_transformers(model_type, tmp_path):
+    generator = open_generator(write_model(tmp_path, model_type), **SMALL)
+    assert generator.kernel_names.startswith("exllamav2 modules")
+    streams = crowd(generator)
+    assert_agrees(streams, by_transformers(tmp_path), model_type in ("mixtral", "qwen3_moe"))
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "cohere", "granite", "starcoder2"])
+def test_in_exl2_each_matches_its_decoded_weights(model_type, tmp_path):
+    quantize(write_model(tmp_path / "exl2", model_type), tmp_path / "twin")
+    streams = crowd(open_generator(tmp_path / "exl2", **SMALL))
+    has_experts = model_type in ("mixtral", "qwen3_moe")
+    assert_agrees(streams, by_transformers(tmp_path / "twin"), has_experts)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_exl2"),
+    [("mixtral", True), ("mixtral", False), ("cohere", True), ("glm4", False), ("gpt2", False)],
+)
+def test_it_matches_stock_exllamav2(model_type, is_exl2, tmp_path):
+    folder = write_model(tmp_path / "model", model_type)
+    if is_exl2:
+        quantize(folder, tmp_path / "twin")
+    streams = crowd(open_generator(folder, **SMALL))
+    assert_agrees(streams, by_stock(folder), model_type == "mixtral")
+
+
+def test_it_matches_the_native_runner_on_the_sample_checkpoint(sample_folder):  # noqa: F811
+    cases = json.loads((sample_folder / "golden.json").read_text())
+    prompts = [tuple(case["prompt_ids"]) for case in cases]
+    jobs = [Job(i, ids, 48, GREEDY, num_top_logprobs=0) for i, ids in enumerate(prompts)]
+    results = run(open_generator(sample_folder, runner="exllamav2", **SMALL), *jobs)
+    checks = [
+        Job(job.id, (*job.prompt_ids, *result.token_ids), 0, num_top_logprobs=1, score_prompt=True)
+        for job, result in zip(jobs, results, strict=True)
+    ]
+    gaps, shortfalls = [], []
+    for result, check in zip(
+        results, run(open_generator(sample_folder, **SMALL), *checks), strict=True
+    ):
+        for ours, native in zip(result.scores, check.start.prompt_scores[-48:], strict=True):
+            gaps.append(abs(ours.logprob - native.logprob))
+            shortfalls.append(native.top[0][1] - native.logprob)
+    print(f"{shortfalls.count(0)} of {len(gaps)} top tokens; largest gap {max(gaps):.3f}")
+    assert max(gaps) < 0.23
+    assert max(shortfalls) < 0.23
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3"])
+def test_the_native_families_run_on_it_too(family, tmp_path):
+    options = FAMILIES[family] | ({"rope_scaling": None} if family == "gemma3" else {})
+    folder = write_tiny_model(tmp_path / "exl2", exl2=True, **options)
+    twin = write_decoded_twin(tmp_path / "twin", **options)
+    assert_matches_transformers(folder, twin, "cuda", runner="exllamav2")
+
+
+@pytest.mark.parametrize("is_v2", [False, True])
+def test_it_reads_gptq(is_v2, tmp_path):
+    folder = write_tiny_model(tmp_path / "gptq")
+    quantize_folder(folder, tmp_path / "twin", act_order="shared", group_size=32, is_v2=is_v2)
+    assert_matches_transformers(folder, tmp_path / "twin", "cuda", runner="exllamav2")
+
+
+def test_two_stages_on_one_gpu_compute_what_one_does(tmp_path, monkeypatch):
+    """All of a split but the copy between two cards."""
+    from exserve.engine.exllama.model import ExllamaModel
+
+    def load_in_two(checkpoint, config):
+        model = ExllamaModel(checkpoint, config, [torch.device("cuda", 0)] * 2)
+        assert [len(part) for part in model.new_cache(1)] == [1, 1]
+        return model
+
+    monkeypatch.setattr("exserve.engine.loading.load_exllama_model", load_in_two)
+    streams = crowd(open_generator(write_model(tmp_path, "granite"), **SMALL))
+    assert_agrees(streams, by_transformers(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "options", [{"cache_bits": 8}, {"speculation": {}}, {"attention": "flash-attn"}], ids=str
+)
+def test_the_engines_options_work_on_it(options, tmp_path):
+    if "attention" in options:
+        pytest.importorskip("flash_attn")
+    generator = open_generator(write_model(tmp_path, "granite"), **SMALL, **options)
+    assert_agrees(crowd(generator), by_transformers(tmp_path))
+    assert ("speculation" in options) == (generator.load.num_drafted > 0)
+
+
+def test_embeddings_stand_in_for_tokens(tmp_path):
+    generator = open_generator(write_model(tmp_path, "gpt2"), **SMALL)
+    rows = load_reference(tmp_path).get_input_embeddings().weight[10:30].detach().numpy()
+    typed = Job(0, tuple(range(5, 40)), 8, GREEDY)
+    filled = (*range(5, 10), *[0] * 20, *range(30, 40))
+    embedded = Job(1, filled, 8, GREEDY, embeddings=((5, Embedding(rows, b"digest")),))
+    first, second = run(generator, typed, embedded)
+    assert first.token_ids == second.token_ids
+    assert len(first.token_ids) == 8
+
+
+def test_a_missing_tensor_is_named(tmp_path):
+    edit_weights(write_model(tmp_path, "granite"), {"model.layers.1.mlp.up_proj.weight": None})
+    message = refusal(lambda: open_generator(tmp_path, **SMALL))
+    assert "lack model.layers.1.mlp.up_proj" in message
