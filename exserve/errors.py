@@ -44,6 +44,10 @@ class GenerationError(ExserveError):
     """The engine failed on this request, and carried on with the others."""
 
 
+class DeadEndError(GenerationError):
+    """The request's own constraints and bans left no way to go on."""
+
+
 class ConfigError(ExserveError, ValueError):
     """A setting is wrong."""
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from exserve.engine.processors import Processor, TokenMask
 from exserve.engine.text.stops import StopMatcher
+from exserve.errors import DeadEndError
 
 MAX_REWINDS = 512
 """A job fails if it goes back this often without settling a token."""
@@ -108,7 +109,7 @@ class _Censor:
     def _blame(self, index: int) -> int:
         self._num_rewinds += 1
         if self._num_rewinds > MAX_REWINDS:
-            raise RuntimeError(f"banned_strings: {MAX_REWINDS} tries found no way to go on")
+            raise DeadEndError(f"banned_strings: {MAX_REWINDS} tries found no way to go on")
         self._places[index].failed_ids.append(self._held_ids[index])
         return self.num_held - index
 

@@ -13,6 +13,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from exserve.engine.processors import Processor, TokenMask
+from exserve.errors import DeadEndError
 
 MASK_ALLOWANCE_S = 0.05
 MAX_OVERRUN_S = 0.25
@@ -25,7 +26,7 @@ _APPENDIX = re.compile(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following spec
 _JSON_PLACE = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON)")
 
 
-class GrammarError(Exception):
+class GrammarError(DeadEndError):
     """A grammar does not compile, has reached a dead end, or takes too much work."""
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from exserve.deployments.replica.admission.token_sets import TokenSets
 from exserve.engine.processors.banned_strings import BannedStrings, fold
+from exserve.errors import DeadEndError
 
 # É is c3 89 and é is c3 a9; the euro sign is e2 82 ac.
 VOCABULARY = (
@@ -116,5 +117,5 @@ def test_case_is_folded_whatever_the_neighbours():
 
 def test_a_search_with_no_end_in_sight_gives_up():
     vocabulary = (b"a",) * 1000
-    with pytest.raises(RuntimeError, match="no way to go on"):
+    with pytest.raises(DeadEndError, match="no way to go on"):
         generate(spec_for(["aa"], 0, vocabulary), lambda _, ids: ids[0], 5, (), vocabulary)
