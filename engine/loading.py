@@ -105,7 +105,14 @@ def load_draft_model(
             f"draft_model knows {shape.vocab_size:,} tokens, and the model {vocab_size:,}: choose "
             "one with the same tokenizer"
         )
-    most_tokens = settings.max_batch_size * choose_context_len(shape, config)
+    runner = partial(load_runner, draft, draft_config(draft, config, settings), vocab_size)
+    return DraftModel(Generator(runner, vocabulary=()))
+
+
+def draft_config(
+    draft: Checkpoint, config: ModelConfig, settings: SpeculationConfig
+) -> ModelConfig:
+    most_tokens = settings.max_batch_size * choose_context_len(draft.architecture, config)
     changes = {
         "cache_tokens": min(settings.draft_cache_tokens, most_tokens),
         "max_batch_size": settings.max_batch_size,
@@ -114,8 +121,7 @@ def load_draft_model(
         "gpus_per_replica": 1,
         "adapters": {},
     }
-    runner = partial(load_runner, draft, config.model_copy(update=changes), vocab_size)
-    return DraftModel(Generator(runner, vocabulary=()))
+    return config.model_copy(update=changes)
 
 
 def _choose_device(config: ModelConfig) -> torch.device:

@@ -13,8 +13,13 @@ TITLES = {
     "engine": "Engine",
     "server": "Server",
     "engine_exllamav2": "Engine on exllamav2 and flash-attn",
+    "runner_exllamav2": "Engine on the exllamav2 runner",
 }
-LIBRARIES = {"stock": ("exllamav2",), "engine_exllamav2": ("exllamav2", "flash_attn")}
+LIBRARIES = {
+    "stock": ("exllamav2",),
+    "engine_exllamav2": ("exllamav2", "flash_attn"),
+    "runner_exllamav2": ("exllamav2",),
+}
 """What a subject imports that exserve does not require."""
 
 Run = Callable[[Sequence[Stream]], list[Trace]]

@@ -98,7 +98,7 @@ def list_files(repo: str, revision: str, kind: Kind = MODEL) -> tuple[str | None
             repo, revision=revision, timeout=_TIMEOUT_S, files_metadata=True
         )
     except Exception as error:
-        raise _UnlistedError(_explain(error, repo)) from None
+        raise _UnlistedError(explain(error, repo)) from None
     sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
     try:
         return listing.sha, {name: sizes[name] for name in kind.choose_files(sizes)}
@@ -127,7 +127,7 @@ def _download(
     except ModelLoadError:
         raise
     except GatedRepoError as error:
-        raise ModelLoadError(_explain(error, repo)) from None
+        raise ModelLoadError(explain(error, repo)) from None
     except Exception as error:
         raise ModelLoadError(f"the download failed ({_first_line(error)})") from None
 
@@ -141,7 +141,7 @@ def _cached_snapshot(repo: str, revision: str, kind: Kind) -> Path | None:
     return Path(config).parent
 
 
-def _explain(error: Exception, repo: str) -> str:
+def explain(error: Exception, repo: str) -> str:
     match error:
         case GatedRepoError():
             return "it is gated; accept its terms on the hub, and set HF_TOKEN"

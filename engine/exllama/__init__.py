@@ -21,30 +21,31 @@ def needs_exllamav2(shape: Outline, config: ModelConfig) -> bool:
     return config.runner == "exllamav2" or config.gpus_per_replica > 1 or not is_native
 
 
-def load_exllama_model(checkpoint: Checkpoint, config: ModelConfig) -> "ExllamaModel":
-    if obstacle := _obstacle(config):
-        raise ModelLoadError(f"This model runs on ExLlamaV2's modules, {obstacle}")
-    from exserve.engine.exllama.model import ExllamaModel
-
-    gpus = [torch.device("cuda", index) for index in range(config.gpus_per_replica)]
-    return ExllamaModel(checkpoint, config, gpus)
-
-
-def _obstacle(config: ModelConfig) -> str | None:
+def check_settings(config: ModelConfig) -> None:
     if config.adapters:
-        return "which take no adapters: merge one into the weights, and leave adapters out"
+        raise _refusal("which take no adapters: merge one into the weights, and leave adapters out")
     if config.dtype not in ("auto", "float16"):
-        return "which compute in float16: set dtype to auto"
+        raise _refusal("which compute in float16: set dtype to auto")
     if config.matmul == "triton":
-        return "which multiply with their own kernels: set matmul to auto"
+        raise _refusal("which multiply with their own kernels: set matmul to auto")
+
+
+def load_exllama_model(checkpoint: Checkpoint, config: ModelConfig) -> "ExllamaModel":
+    check_settings(config)
     if find_spec("exllamav2") is None:
-        return (
+        raise _refusal(
             "which are not installed: on a machine with an NVIDIA GPU, run "
             "`pip install exllamav2==0.3.2`"
         )
     num_gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if not num_gpus:
-        return "which need an NVIDIA GPU: serve it where there is one"
-    if num_gpus < config.gpus_per_replica:
-        return f"over {config.gpus_per_replica} GPUs, but sees {num_gpus}: lower gpus_per_replica"
-    return None
+        raise _refusal("which need an NVIDIA GPU: serve it where there is one")
+    if num_gpus < (num_wanted := config.gpus_per_replica):
+        raise _refusal(f"over {num_wanted} GPUs, but sees {num_gpus}: lower gpus_per_replica")
+    from exserve.engine.exllama.model import ExllamaModel
+
+    return ExllamaModel(checkpoint, config, [torch.device("cuda", i) for i in range(num_wanted)])
+
+
+def _refusal(reason: str) -> ModelLoadError:
+    return ModelLoadError(f"This model runs on ExLlamaV2's modules, {reason}")
