@@ -19,6 +19,8 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
 os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+_python_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
 
 # nohup and a shell's `&` make children ignore these, and then `ray.cancel` interrupts no task.
 # A handler, unlike SIG_IGN, is not inherited.

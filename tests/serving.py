@@ -1,8 +1,9 @@
 """Helpers for tests that run servers. Importing this does not import Ray."""
 
-import socket
 import time
 from dataclasses import dataclass
+
+from benchmarks.cluster import free_port as free_port
 
 
 @dataclass(frozen=True)
@@ -10,12 +11,6 @@ class Server:
     url: str
     """Scheme, host and port, with no trailing slash."""
     ray_address: str
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout_s=120, interval_s=0.05):
