@@ -15,6 +15,8 @@ import aiohttp
 
 from benchmarks.subjects import Run
 from benchmarks.workload import TEMPERATURE, TOP_K, TOP_P, Stream, Trace
+from exserve.cli.bench.timing import time_reply
+from exserve.cli.endpoint import ServerError
 
 _NUM_PROCESSES = max(1, min(4, (os.cpu_count() or 1) // 2))
 # Time for every process to receive its share of the requests before any is sent.
@@ -60,7 +62,7 @@ def _body(model: str, stream: Stream) -> bytes:
 def _send_share(url: str, start_at: float, requests: Sequence[_Request]) -> list[Trace]:
     try:
         return asyncio.run(_send_all(url, start_at, requests))
-    except aiohttp.ClientError as error:
+    except (aiohttp.ClientError, ServerError) as error:
         # aiohttp's errors do not all survive the pickling that brings them out of the pool.
         raise RuntimeError(repr(error)) from None
 
@@ -107,24 +109,13 @@ async def _send(
     wants_more: Callable[[], bool],
 ) -> Trace:
     """`wants_more` is asked after each chunk. A stream that is cut off counts chunks as tokens."""
-    times = []
-    usage = None
     async with session.post(url, data=body) as response:
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {await response.text()}")
-        async for line in response.content:
-            if not line.startswith(b"data: {"):
-                continue
-            event = json.loads(line.removeprefix(b"data: "))
-            if "error" in event:
-                raise RuntimeError(f"the stream failed: {event['error']}")
-            if any(choice["text"] or choice.get("finish_reason") for choice in event["choices"]):
-                times.append(time.monotonic())
-                if not wants_more():
-                    response.close()
-                    return Trace(sent_at, times, len(times), num_cached_tokens=0)
-            usage = event.get("usage") or usage
-    if usage is None:
-        raise RuntimeError("a stream ended before its usage")
-    num_cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
-    return Trace(sent_at, times, usage["completion_tokens"], num_cached_tokens)
+        times, usage = await time_reply(response.content, wants_more)
+        if usage is not None:
+            return Trace(sent_at, times, usage.completion_tokens, usage.cached_tokens)
+        if wants_more():
+            raise RuntimeError("a stream ended before its usage")
+        response.close()
+        return Trace(sent_at, times, len(times), num_cached_tokens=0)

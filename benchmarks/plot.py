@@ -5,16 +5,17 @@ import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
 
 from benchmarks.report import Report
 from benchmarks.subjects import TITLES
+from exserve.cli.bench.plot import dress
 
 _STYLES = {
     "stock": ("#d55e00", "s"),
     "engine": ("#0072b2", "o"),
     "server": ("#56b4e9", "^"),
     "engine_exllamav2": ("#009e73", "D"),
+    "runner_exllamav2": ("#cc79a7", "v"),
 }
 
 
@@ -31,15 +32,7 @@ def draw(report: Report) -> Figure:
         axes.plot([*rates], [*rates.values()], color=color, marker=marker, label=TITLES[subject])
 
     axes.set_title(f"{report.model}\n{report.machine['device']}", loc="left", fontsize="medium")
-    axes.set_xlabel("Streams")
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(counts, map(str, counts))
-    axes.minorticks_off()
-    axes.set_ylabel("Output tokens per second, prefill included")
-    axes.set_ylim(bottom=0)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.grid(axis="y", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    dress(axes, counts, "Streams", "Output tokens per second, prefill included")
     axes.legend(frameon=False, loc="upper left")
     return figure
 

@@ -11,8 +11,10 @@ from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from exserve.addresses import pin_loopback, resolve
 from exserve.cli import controller
+from exserve.cli.progress import Progress
 from exserve.cli.settings import Settings
-from exserve.cli.summary import Summary, note
+from exserve.cli.summary import Summary
+from exserve.cli.terminal import note
 from exserve.client.overview import Details, explain, last_line, start_error, survey
 from exserve.deployments.app import build, requested
 from exserve.deployments.local import start_local_ray
@@ -23,13 +25,15 @@ from exserve.naming import INGRESS_NAME, deployment_name, served_name
 _START_POLL_S = 0.5
 _WATCH_POLL_S = 5
 _SURVEY_S = 60
-_WORTH_SAYING = ("downloading", "no free", "waiting for a node")
 
 
 class Launch:
     """One application on one cluster: a private Ray, unless there is an `address`."""
 
-    def __init__(self, settings: Settings, address: str | None, *, may_update: bool) -> None:
+    def __init__(
+        self, settings: Settings, address: str | None, progress: Progress, *, may_update: bool
+    ) -> None:
+        self._progress = progress
         self._settings = settings
         self._address = address
         self._may_update = may_update
@@ -39,15 +43,15 @@ class Launch:
         self._lock = threading.Lock()
         self._is_stopping = False
 
-    def join_ray(self) -> None:
+    def join_ray(self, *, verbose: bool) -> None:
         # Ray records its driver's command line, which may hold the API key.
         setproctitle("exserve serve")
         num_cpus = self._count_cpus()
         try:
             if self._address is None:
-                note(f"Started Ray at {start_local_ray(reserved_cpus=num_cpus)}")
+                start_local_ray(reserved_cpus=num_cpus, log_to_driver=True)
             else:
-                ray.init(address=resolve(self._address), log_to_driver=False)
+                ray.init(address=resolve(self._address), log_to_driver=verbose)
         except Exception as error:
             action = "start Ray" if self._address is None else f"join Ray at {self._address}"
             raise UnavailableError(f"cannot {action}: {last_line(str(error))}") from None
@@ -57,6 +61,7 @@ class Launch:
         try:
             self._check_name()
             self._start_serve()
+            self._progress.finish("Ray", "Joined Ray" if self._address else "Started Ray")
             self._submit()
             return self._summarize(self._wait_until_settled())
         except ExserveError:
@@ -115,6 +120,7 @@ class Launch:
 
     def _start_serve(self) -> None:
         http = self._settings.http
+        self._progress.enter("Ray", "starting Serve")
         serve.start(http_options={"host": http.host} | http.for_serve())
         # A Serve that was running already keeps its own options.
         for key, value in http.for_serve().items():
@@ -128,12 +134,12 @@ class Launch:
             if not self._is_stopping:
                 self._is_submitted = True
                 serve.run_many([target], wait_for_applications_running=False)
-        note(f"{'Updating' if self.is_update else 'Loading'} {', '.join(settings.app.models)}")
+        for name in settings.app.models:
+            self._progress.enter(name, "updating" if self.is_update else "deploying")
         controller.wait_until_applied()
 
     def _wait_until_settled(self) -> dict[str, Details]:
         """Return each model's deployment. Old replicas may still be finishing their streams."""
-        said = set()
         while True:
             deployments = self._deployments()
             models = {
@@ -151,14 +157,23 @@ class Launch:
                 for name, deployment in deployments.items()
                 if not start_error(deployment) and not _is_complete(deployment)
             }
+            for name, model in models.items():
+                self._report(name, model)
             if not pending:
                 return models
-            for name, deployment in pending.items():
-                reason = asyncio.run(explain(deployment))
-                if reason.startswith(_WORTH_SAYING) and (name, reason) not in said:
-                    said.add((name, reason))
-                    note(f"{served_name(name)}: {reason}")
+            if pending.keys() == {INGRESS_NAME}:
+                self._progress.enter(
+                    "HTTP", asyncio.run(explain(pending[INGRESS_NAME])) or "starting"
+                )
             time.sleep(_START_POLL_S)
+
+    def _report(self, name: str, model: Details) -> None:
+        if start_error(model) or not model["target_num_replicas"]:
+            self._progress.finish(name)
+        elif _is_complete(model):
+            self._progress.finish(name, f"{'Updated' if self.is_update else 'Loaded'} {name}")
+        elif phase := asyncio.run(explain(model)):
+            self._progress.enter(name, phase)
 
     def _summarize(self, models: dict[str, Details]) -> Summary:
         settings = self._settings

@@ -1,48 +1,84 @@
 """The `exserve` command. Heavy imports wait until the arguments are known to be good."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from exserve.cli.terminal import complain, note, tolerate_any_text
 from exserve.config import API_KEY_VARIABLE
+from exserve.errors import ExserveError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_URL = "http://127.0.0.1:8000"
+FAILED, UNWELL, INTERRUPTED = 1, 3, 130
+"""Exit statuses. `UNWELL`: the command did its work, and found a fault. typer's own is 2."""
 
 # A rich traceback could show the API key among the locals.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def _option(metavar: str, text: str, default: str | bool = True, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=default, **limits)
+
+
+_TARGET = typer.Argument(
+    metavar="[MODEL | CONFIG.yaml]",
+    help="A folder, a hub id with an optional @revision, or a Serve config file.",
+)
+# Settings arrive as text, so that their schema reads a flag just as it reads a file.
+CacheTokens = Annotated[str | None, _option("N", "Each replica's cache.", "from free memory")]
+CacheBits = Annotated[str | None, _option("4|8", "Quantize the cache, to hold more.", "off")]
+MaxSeqLen = Annotated[str | None, _option("N", "The longest context.", "the model's")]
+GpusPerReplica = Annotated[str | None, _option("N", "Split the layers over several GPUs.", "1")]
+
+Url = Annotated[str, typer.Argument(metavar="[URL]", help="The server; /v1 and http:// may go.")]
+Key = Annotated[str | None, _option("K", "The server's key.", envvar=API_KEY_VARIABLE)]
+Model = Annotated[str | None, _option("N", "The served name.", "the only one")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        try:
+            note(f"exserve {metadata.version('exserve')}")
+        except metadata.PackageNotFoundError:
+            note("exserve, from a checkout that is not installed")
+        raise typer.Exit
 
 
 @app.callback()
-def describe() -> None:
-    """An LLM server on Ray Serve for EXL2 and plain safetensors models."""
-
-
-def _option(metavar: str, text: str, default: str | bool = False) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar=metavar, help=text, show_default=default)
-    return option
+def describe(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """An LLM server on Ray Serve for EXL2, GPTQ and plain safetensors models."""
 
 
 @app.command()
 def serve(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="[MODEL | CONFIG.yaml]",
-            help="A folder, a hub id with an optional @revision, or a Serve config file.",
-        ),
-    ] = DEFAULT_MODEL,
+    model: Annotated[str, _TARGET] = DEFAULT_MODEL,
     name: Annotated[str | None, _option("N", "The name that clients ask for.", "MODEL")] = None,
     host: Annotated[str | None, _option("H", "The address to listen on.", "127.0.0.1")] = None,
-    port: Annotated[int | None, _option("P", "The HTTP port.", "8000")] = None,
-    replicas: Annotated[int | None, _option("N", "Replicas of each model.", "1")] = None,
-    ingress_replicas: Annotated[int | None, _option("N", "HTTP replicas.", "2")] = None,
-    cache_tokens: Annotated[
-        int | None, _option("N", "The size of each replica's cache.", "from free memory")
-    ] = None,
-    max_seq_len: Annotated[int | None, _option("N", "The longest context.", "the model's")] = None,
+    port: Annotated[str | None, _option("P", "The HTTP port.", "8000")] = None,
+    replicas: Annotated[str | None, _option("N", "Replicas of each model.", "1")] = None,
+    ingress_replicas: Annotated[str | None, _option("N", "HTTP replicas.", "2")] = None,
+    cache_tokens: CacheTokens = None,
+    max_seq_len: MaxSeqLen = None,
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="K", envvar=API_KEY_VARIABLE, help="The key that HTTP clients need."),
+        str | None, _option("K", "The key that HTTP clients need.", envvar=API_KEY_VARIABLE)
     ] = None,
     address: Annotated[
         str | None, _option("RAY_ADDRESS", "Deploy to this Ray cluster.", "a private Ray")
@@ -51,6 +87,14 @@ def serve(
     detach: Annotated[
         bool,
         typer.Option("--detach", help="With --address: deploy or update, and leave it running."),
+    ] = False,
+    cache_bits: CacheBits = None,
+    gpus_per_replica: GpusPerReplica = None,
+    adapter: Annotated[
+        list[str] | None, _option("NAME=PATH", "A LoRA adapter to serve too. Repeat it for more.")
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print Ray's log, which else goes to a file.")
     ] = False,
 ) -> None:
     """Serve models over OpenAI's API until interrupted. Flags override a config file."""
@@ -67,9 +111,137 @@ def serve(
         max_seq_len=max_seq_len,
         api_key=api_key,
         app_name=app_name,
+        cache_bits=cache_bits,
+        gpus_per_replica=gpus_per_replica,
+        adapter=adapter,
     )
-    run(model, flags, address, detach=detach)
+    run(model, flags, address, detach=detach, verbose=verbose)
+
+
+@app.command()
+def chat(
+    url: Url = DEFAULT_URL,
+    model: Model = None,
+    system: Annotated[str | None, _option("TEXT", "The system prompt.")] = None,
+    temperature: Annotated[
+        float | None, _option("T", "0 always takes the likeliest token.")
+    ] = None,
+    top_p: Annotated[
+        float | None, _option("P", "Keep the likeliest tokens up to this sum.")
+    ] = None,
+    top_k: Annotated[int | None, _option("K", "Keep this many of the likeliest tokens.")] = None,
+    min_p: Annotated[
+        float | None, _option("P", "Drop tokens below this share of the best.")
+    ] = None,
+    repetition_penalty: Annotated[float | None, _option("R", "Above 1, repeat less.")] = None,
+    max_tokens: Annotated[int | None, _option("N", "The longest reply.")] = None,
+    seed: Annotated[int | None, _option("N", "Makes the replies repeatable.")] = None,
+    api_key: Key = None,
+) -> None:
+    """Chat with a running server. Piped input is one message, and gets one reply."""
+    with _ending_cleanly():
+        from exserve.cli.chat import chat
+        from exserve.cli.endpoint import Endpoint
+
+        sampling = {
+            "temperature": temperature,
+            "top_p": top_p,
+            "top_k": top_k,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "max_tokens": max_tokens,
+            "seed": seed,
+        }
+        chat(Endpoint.parse(url, api_key), model, system, sampling)
+
+
+@app.command()
+def status(url: Url = DEFAULT_URL, as_json: Json = False, api_key: Key = None) -> None:
+    """Show a running server's models, replicas, queues and caches.
+
+    The exit status is 0 if every model can serve, 3 if one cannot, and 1 without an answer.
+    """
+    with _ending_cleanly():
+        from exserve.cli.endpoint import Endpoint
+        from exserve.cli.status import show_status
+
+        if not show_status(Endpoint.parse(url, api_key), as_json=as_json):
+            raise typer.Exit(UNWELL)
+
+
+@app.command()
+def bench(
+    url: Url = DEFAULT_URL,
+    model: Model = None,
+    concurrency: Annotated[str, _option("N,N", "How many clients send at once.")] = "1,4,16",
+    requests: Annotated[
+        int | None, _option("N", "Requests at each concurrency.", "4 a client, 8 at least")
+    ] = None,
+    prompt_tokens: Annotated[
+        int, _option("N", "A prompt's rough length.", min=16, max=2**22)
+    ] = 256,
+    max_tokens: Annotated[int, _option("N", "A reply's length.", min=1)] = 128,
+    completions: Annotated[
+        bool, typer.Option("--completions", help="Use /completions, as a base model needs.")
+    ] = False,
+    timeout: Annotated[int, _option("S", "A request fails after this much silence.", min=1)] = 300,
+    json: Annotated[Path | None, _option("FILE", "Write the figures here; - is stdout.")] = None,
+    plot: Annotated[Path | None, _option("FILE", "Draw them, as .png, .svg or .pdf.")] = None,
+    api_key: Key = None,
+) -> None:
+    """Measure throughput and latency by concurrency, of any OpenAI-compatible server.
+
+    The exit status is 3 if any request failed.
+    """
+    with _ending_cleanly():
+        from exserve.cli.bench.command import Outputs, bench, plan_levels
+        from exserve.cli.bench.load import Workload
+        from exserve.cli.endpoint import Endpoint
+
+        workload = Workload(prompt_tokens, max_tokens, is_chat=not completions, timeout_s=timeout)
+        plan = plan_levels(concurrency, requests)
+        if not bench(Endpoint.parse(url, api_key), model, workload, plan, Outputs(json, plot)):
+            raise typer.Exit(UNWELL)
+
+
+@app.command()
+def doctor(
+    model: Annotated[str | None, _TARGET] = None,
+    cache_tokens: CacheTokens = None,
+    cache_bits: CacheBits = None,
+    max_seq_len: MaxSeqLen = None,
+    gpus_per_replica: GpusPerReplica = None,
+    as_json: Json = False,
+) -> None:
+    """Check this machine, and whether a model fits. No weights are loaded or downloaded.
+
+    The exit status is 3 if something would stop `exserve serve`.
+    """
+    with _ending_cleanly():
+        from exserve.cli.doctor.command import examine
+        from exserve.cli.settings import Flags
+
+        flags = Flags(
+            cache_tokens=cache_tokens,
+            cache_bits=cache_bits,
+            max_seq_len=max_seq_len,
+            gpus_per_replica=gpus_per_replica,
+        )
+        if not examine(model, flags, as_json=as_json):
+            raise typer.Exit(UNWELL)
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    try:
+        yield
+    except ExserveError as error:
+        complain(error)
+        raise typer.Exit(FAILED) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
 
 
 def main() -> None:
+    tolerate_any_text()
     app(prog_name="exserve")

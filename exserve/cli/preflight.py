@@ -5,10 +5,14 @@ import math
 import socket
 import ssl
 import sys
+from functools import partial
 
+from exserve.cli.progress import Progress
 from exserve.cli.settings import HttpOptions, Settings
+from exserve.cli.terminal import size
 from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.local import count_local_cores, count_local_gpus
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.locate import locate
 from exserve.errors import ConfigError
@@ -17,12 +21,12 @@ _CONNECT_TIMEOUT_S = 10
 _ENGINE_SHARE_OF_CORES = 0.75
 
 
-def preflight(settings: Settings) -> Settings:
+def preflight(settings: Settings, progress: Progress) -> Settings:
     """Return the settings with every model downloaded, checked and named by its folder."""
     _check_port(settings.http)
     _check_tls(settings.http)
     # Downloads come first: counting GPUs imports Ray, whose environment changes the proxies.
-    models = {name: _fetch(model) for name, model in settings.app.models.items()}
+    models = {name: _fetch(model, progress) for name, model in settings.app.models.items()}
     app = settings.app.model_copy(update={"models": models})
     num_gpus = count_local_gpus()
     check_gpus(app, num_gpus)
@@ -83,15 +87,29 @@ def _check_tls(http: HttpOptions) -> None:
         raise ConfigError(f"http_options: cannot load the ssl_* files: {error.strerror}") from None
 
 
-def _fetch(model: ModelConfig) -> ModelConfig:
+def _fetch(model: ModelConfig, progress: Progress) -> ModelConfig:
+    checkpoint = _open(model.model, progress)
     speculation = model.speculation
     if speculation and (draft := speculation.draft_model):
-        speculation = speculation.model_copy(update={"draft_model": _folder(draft)})
-    return model.model_copy(update={"model": _folder(model.model), "speculation": speculation})
+        folder = _open(draft, progress).folder
+        speculation = speculation.model_copy(update={"draft_model": str(folder)})
+    adapters = {
+        name: str(Adapter.open(name, source, checkpoint).folder)
+        for name, source in model.adapters.items()
+    }
+    folders = {"model": str(checkpoint.folder), "speculation": speculation, "adapters": adapters}
+    return model.model_copy(update=folders)
 
 
-def _folder(model: str) -> str:
-    return str(Checkpoint.open(locate(model)).folder.absolute())
+def _open(model: str, progress: Progress) -> Checkpoint:
+    """Say nothing of a model that is here already."""
+    folder = locate(
+        model,
+        on_download=partial(progress.enter, model, "downloading"),
+        on_bytes=partial(progress.count, model, spell=size),
+    )
+    progress.finish(model, f"Downloaded {model}")
+    return Checkpoint.open(folder.absolute())
 
 
 def check_gpus(app: AppConfig, num_gpus: int) -> None:

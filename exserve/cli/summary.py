@@ -1,15 +1,14 @@
-"""What the command prints on stdout."""
+"""What `exserve serve` prints once it is ready."""
 
-import io
 import json
 import shlex
+import shutil
 import sys
 from dataclasses import dataclass
-from ipaddress import ip_address
+from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
-
+from exserve.cli.endpoint import is_loopback
+from exserve.cli.terminal import note
 from exserve.client.overview import ModelOverview
 from exserve.config import API_KEY_VARIABLE, AppConfig
 
@@ -37,31 +36,30 @@ class Summary:
         return f"{self.scheme}://{host}:{self.port}{self.route_prefix.rstrip('/')}/v1"
 
 
-def note(*parts: str | tuple[str, str]) -> None:
-    """Print one line, never wrapped, and with users' text not taken for markup."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    Console().print(Text.assemble(*parts), soft_wrap=True)
-
-
-def print_summary(summary: Summary) -> None:
+def print_summary(summary: Summary, log_file: Path | None = None) -> None:
     has_key = summary.app.ingress.requires_key
     note()
     note(("Ready at ", "bold green"), (summary.url, "bold"))
-    if not _is_loopback(summary.host):
+    if not is_loopback(summary.host):
         where = "every interface" if summary.host in _EVERY_INTERFACE else summary.host
         if has_key:
             _row("Open", f"on {where}, with an API key")
         else:
             cure = f"set {API_KEY_VARIABLE}, or pass --api-key"
             note(("Warning: ", "bold yellow"), f"open to anyone on {where}; {cure}")
+    example = next(name for name in summary.models if name not in summary.errors)
     for name in summary.models:
         _row("Model", f"{name}: {_describe(summary, name)}")
+        if adapters := summary.app.models[name].adapters:
+            _row("", f"with the adapters {', '.join(adapters)}")
+    _row("Page", summary.url.removesuffix("v1"))
+    _row("Chat", _chat_line(summary, example))
     _row("Ray", f"RAY_ADDRESS={shlex.quote(summary.ray_address)}")
-    if summary.log_folder is not None:
-        _row("Logs", summary.log_folder)
+    for label, path in zip(
+        ("Logs", ""), filter(None, (log_file, summary.log_folder)), strict=False
+    ):
+        _row(label, str(path))
     note()
-    example = next(name for name in summary.models if name not in summary.errors)
     note(curl_line(summary.url, example, has_key))
 
 
@@ -72,11 +70,10 @@ def curl_line(url: str, model: str, has_key: bool) -> str:
     return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _chat_line(summary: Summary, model: str) -> str:
+    program = ["exserve"] if shutil.which("exserve") else [sys.executable, "-m", "exserve"]
+    is_alone = len(summary.models) == 1 and not summary.app.models[model].adapters
+    return shlex.join([*program, "chat", summary.url, *([] if is_alone else ["--model", model])])
 
 
 def _describe(summary: Summary, name: str) -> str:

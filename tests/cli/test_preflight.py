@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from exserve.cli.preflight import check_gpus, preflight, share_cores
+from exserve.cli.progress import Progress
 from exserve.cli.settings import Flags, Settings
+from exserve.cli.terminal import stdout
 from exserve.config import AppConfig
 from exserve.errors import ConfigError
 from tests.cli.commands import ROOT, exserve_serve, write_config
@@ -18,15 +20,8 @@ from tests.serving import free_port
 def refusal(folder, *arguments):
     with exserve_serve(folder, "--port", free_port(), *arguments) as command:
         line = command.failure()
-        assert "Started Ray" not in command.stdout
+        assert "Ray: starting" not in command.stdout
         return line
-
-
-def test_help_lists_the_flags(tmp_path):
-    with exserve_serve(tmp_path, "--help", env={"COLUMNS": "200", "TERM": "dumb"}) as command:
-        assert command.finish() == 0
-        for flag in [*Flags.__annotations__, "address"]:
-            assert f"--{flag.replace('_', '-')} " in command.stdout
 
 
 def test_nothing_heavy_is_imported_before_the_checks():
@@ -58,15 +53,16 @@ def test_a_busy_port(tmp_path, tiny_folder):
 
 def test_a_port_that_another_command_is_about_to_open(tiny_folder):
     settings = Flags(port=free_port()).override(Settings.for_model(str(tiny_folder)))
-    preflight(settings)
+    preflight(settings, Progress(stdout))
     with pytest.raises(ConfigError, match="is in use"):
-        preflight(settings)
+        preflight(settings, Progress(stdout))
 
 
 def test_a_missing_certificate(tiny_folder):
     http = {"port": free_port(), "ssl_certfile": "absent.pem", "ssl_keyfile": "absent.key"}
+    settings = Settings.parse({"app": Settings.for_model(str(tiny_folder)).app, "http": http})
     with pytest.raises(ConfigError, match="ssl_"):
-        preflight(Settings.parse({"app": Settings.for_model(str(tiny_folder)).app, "http": http}))
+        preflight(settings, Progress(stdout))
 
 
 def test_cuda_without_a_gpu(tmp_path, tiny_folder):

@@ -57,8 +57,24 @@ def test_the_summary_describes_each_model_and_ray_stays_quiet(served):
         kernels = "torch matmul, torch attention"
         pattern = rf"{re.escape(name)}: 1 x cpu, {kernels}, context 300, cache 1,024 tokens"
         assert re.search(pattern, served.stdout)
-    assert len(served.stdout.splitlines()) < 12
+    progress, summary = served.stdout.split("\nReady at ")
+    assert len(summary.splitlines()) < 12
+    subjects = ("Ray: ", "Started Ray in ", "HTTP: ", "one: ", f"{ODD_NAME}: ", "Loaded ")
+    assert [line for line in progress.splitlines() if not line.startswith(subjects)] == []
+    assert f"Loaded {ODD_NAME} in " in progress
     assert served.errors == []
+
+
+def test_the_log_file_has_what_ray_and_the_engines_say(served):
+    log = Path(served.printed(r"Logs +(\S+)"))
+    wait_until(lambda: "engine -- Loaded on cpu" in log.read_text())
+    assert "Started a local Ray instance" in log.read_text()
+
+
+def test_the_printed_chat_line_works(served, monkeypatch):
+    monkeypatch.setenv("EXSERVE_API_KEY", KEY)
+    line = served.printed(r"Chat +(.*)") + " --max-tokens 2"
+    subprocess.run(line, shell=True, input=b"Hi", cwd=ROOT, check=True)
 
 
 def test_every_model_answers_to_the_key_only(served):
@@ -162,7 +178,8 @@ def test_a_guest_cannot_replace_what_runs(served, tmp_path, tiny_folder, flags, 
 def test_a_second_server_is_separate_and_dies_with_its_command(served, tmp_path, tiny_folder):
     flags = ["--name", "two", "--port", free_port(), "--ingress-replicas", 1, "--cache-tokens", 512]
     env = {"RAY_ADDRESS": ray_address(served)}
-    with exserve_serve(tmp_path, tiny_folder, *flags, env=env) as second:
+    with exserve_serve(tmp_path, tiny_folder, *flags, "--verbose", env=env) as second:
+        second.wait_for(lambda: any("engine -- Loaded on cpu" in line for line in second.errors))
         assert complete(second.url(), "two").status_code == 200
         assert ray_address(second) != ray_address(served)
         (engine,) = second.find("exserve.engine.worker")
@@ -175,7 +192,7 @@ def test_a_second_server_is_separate_and_dies_with_its_command(served, tmp_path,
 
 
 def test_ctrl_c_ends_even_a_frozen_engine_and_the_key_was_never_written(served):
-    logs = Path(served.printed(r"Logs +(\S+)"))
+    log, logs = (Path(served.printed(rf"Logs +{skipped}(\S+)")) for skipped in ("", r"\S+\s+"))
     assert not served.find(KEY)
     served.find("exserve.engine.worker")[0].suspend()
     served.press(signal.SIGINT)
@@ -184,4 +201,4 @@ def test_ctrl_c_ends_even_a_frozen_engine_and_the_key_was_never_written(served):
     assert KEY not in served.stdout
     files = [path for path in logs.rglob("*") if path.is_file()]
     assert files
-    assert [path for path in files if KEY.encode() in path.read_bytes()] == []
+    assert [path for path in [log, *files] if KEY.encode() in path.read_bytes()] == []

@@ -1,0 +1,136 @@
+"""Judging whether a model fits, and with how much cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from exserve.cli.doctor.finding import Finding
+from exserve.cli.doctor.footprint import Footprint
+from exserve.cli.doctor.machine import Machine
+from exserve.cli.doctor.weights import Weights
+from exserve.cli.terminal import size
+from exserve.config import ModelConfig
+from exserve.engine.exllama import check_settings, needs_exllamav2
+from exserve.engine.runners.base import Capacity
+from exserve.engine.runners.sizing import Memory, choose_context_len
+from exserve.errors import ModelLoadError
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model on one machine."""
+
+    name: str
+    config: ModelConfig
+    weights: Weights
+    draft: Weights | None
+    machine: Machine
+    serve_command: str
+
+    @property
+    def needed_libraries(self) -> set[str]:
+        needed = {self.config.matmul, self.config.attention} & {"exllamav2", "flash-attn"}
+        return needed | {"exllamav2"} if self.borrows_modules else needed
+
+    @property
+    def borrows_modules(self) -> bool:
+        config = self.config
+        shape = self.weights.checkpoint.architecture
+        return config.runner != "native" and needs_exllamav2(shape, config)
+
+    @property
+    def on_cpu(self) -> bool:
+        has_none = self.config.ray_actor_options.get("num_gpus") == 0
+        return self.config.device == "cpu" or has_none or not self.machine.torch.gpus
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.config, self.weights, self.on_cpu, self.draft)
+
+    def capacity(self) -> Capacity:
+        machine, count = self.machine, self.config.gpus_per_replica
+        if self.borrows_modules:
+            check_settings(self.config)
+            if self.on_cpu:
+                raise ModelLoadError("It runs on ExLlamaV2's modules, which need an NVIDIA GPU")
+        if self.on_cpu:
+            return self.footprint.capacity([Memory(machine.free_memory, machine.total_memory, 0)])
+        if count > len(gpus := machine.torch.gpus):
+            raise ModelLoadError(f"It asks for {count} GPUs, and this machine has {len(gpus)}")
+        return self.footprint.capacity([Memory(gpu.free, gpu.total, 0) for gpu in gpus[:count]])
+
+    def cache_tokens(self) -> int:
+        """0 if it does not fit."""
+        try:
+            capacity = self.capacity()
+        except ModelLoadError:
+            return 0
+        return capacity.num_pages * capacity.page_size
+
+    def changed(self, **settings: int | None) -> Self:
+        return replace(self, config=self.config.model_copy(update=settings))
+
+
+def judge_fit(case: Case) -> Iterator[Finding]:
+    checkpoint, free_disk = case.weights.checkpoint, case.weights.free_disk
+    kind = "EXL2" if checkpoint.is_exl2 else "GPTQ" if checkpoint.gptq else "plain"
+    text = f"{case.name}: {size(checkpoint.num_bytes)} of {kind} weights"
+    if free_disk is None:
+        yield Finding("ok", "model", text)
+    elif free_disk > checkpoint.num_bytes:
+        yield Finding("ok", "model", f"{text}, not downloaded yet")
+    else:
+        text += f" to download, and the disk has {size(free_disk)} free"
+        yield Finding("problem", "model", text, "export HF_HUB_CACHE=/FOLDER/ON/A/LARGER/DISK")
+    try:
+        yield _describe(case, case.capacity())
+    except ModelLoadError as error:
+        yield _mend(case, str(error))
+
+
+def _describe(case: Case, capacity: Capacity) -> Finding:
+    footprint, num_gpus = case.footprint, case.config.gpus_per_replica
+    place = "the CPU" if case.on_cpu else "the GPU" if num_gpus == 1 else f"{num_gpus} GPUs"
+    text = (
+        f"on {place}, {size(footprint.weight_bytes)} of weights and a cache of about "
+        f"{case.cache_tokens():,} tokens ({size(capacity.num_pages * footprint.page_bytes())})"
+    )
+    wanted_len = choose_context_len(case.weights.checkpoint.architecture, case.config)
+    if capacity.context_len == wanted_len:
+        return Finding("ok", "fit", f"{text}; context {wanted_len:,}")
+    text += f", which cuts the context from {wanted_len:,} to {capacity.context_len:,}"
+    # The first helps on the CPU, whose cache takes only a part of the memory unless it is told to.
+    for setting, value in ("cache_tokens", wanted_len), ("cache_bits", 8), ("cache_bits", 4):
+        if case.changed(**{setting: value}).cache_tokens() >= wanted_len:
+            return Finding("warning", "fit", text, _serve_with(case, setting, value))
+    if case.changed(cache_bits=4).cache_tokens() > capacity.context_len:
+        return Finding("warning", "fit", text, _serve_with(case, "cache_bits", 4))
+    return Finding("warning", "fit", text)
+
+
+def _mend(case: Case, reason: str) -> Finding:
+    """Try the cures in turn, from the least costly."""
+    gpus = () if case.on_cpu else case.machine.torch.gpus
+    if case.config.cache_tokens and (room := case.changed(cache_tokens=None).cache_tokens()):
+        # A little less, since free memory drifts.
+        return Finding("problem", "fit", reason, _serve_with(case, "cache_tokens", room * 19 // 20))
+    emptied = replace(case.machine.torch, gpus=tuple(g._replace(free=g.total) for g in gpus))
+    if gpus and replace(case, machine=replace(case.machine, torch=emptied)).cache_tokens():
+        text = "it would fit, but other processes hold the GPU's memory: end them"
+        command = "nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv"
+        return Finding("problem", "fit", text, command)
+    text = reason
+    if "no memory" in reason:
+        free = sum(gpu.free for gpu in gpus[: case.config.gpus_per_replica])
+        text = (
+            f"its weights take {size(case.footprint.weight_bytes)}, and "
+            f"{size(free if gpus else case.machine.free_memory)} is free. {reason}"
+        )
+    for count in range(1, len(gpus) + 1):
+        if case.changed(gpus_per_replica=count).cache_tokens():
+            return Finding("problem", "fit", text, _serve_with(case, "gpus_per_replica", count))
+    return Finding("problem", "fit", text)
+
+
+def _serve_with(case: Case, setting: str, value: int) -> str:
+    return f"{case.serve_command} --{setting.replace('_', '-')} {value}"

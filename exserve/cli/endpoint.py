@@ -1,0 +1,194 @@
+"""A server that speaks OpenAI's API, as the commands call it. Each failure is one sentence."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from ipaddress import ip_address
+from typing import Any, Self
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+from pydantic import BaseModel, ValidationError
+
+from exserve.config import API_KEY_VARIABLE
+from exserve.errors import ConfigError, ExserveError
+
+_DEFAULT_PORT = 8000
+_CONNECT_TIMEOUT_S = 10
+_ANSWER_TIMEOUT_S = 30
+_MAX_REASON_LEN = 300
+_MAX_NAMES = 20
+_ROUTE = re.compile(r"(/chat/completions|/completions|/models|/status|/health)?/*$")
+_VERSION = re.compile(r"/v\d\w*(/|$)")
+_KEY_NAME = re.compile(r"^[\w.-]{1,64}:\s+", re.ASCII)
+
+
+class ServerError(ExserveError):
+    """`status` is HTTP's, if the server got as far as refusing."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Card(BaseModel):
+    id: str
+
+
+class _Listing(BaseModel):
+    data: list[_Card]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """What OpenAI's routes start with; usually it ends in /v1."""
+    key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, url: str, keys: str | None) -> Self:
+        return cls(_base_url(url.strip()), _first_key(keys or ""))
+
+    @property
+    def root(self) -> str:
+        return self.url.removesuffix("/v1")
+
+    def session(self, silence_s: float | None = None) -> aiohttp.ClientSession:
+        """Its requests fail once the server has sent nothing for `silence_s`."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=silence_s),
+        )
+
+    @asynccontextmanager
+    async def call(
+        self, session: aiohttp.ClientSession, url: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """POST the body, or GET without one. Failures in reading are `ServerError`s too."""
+        method = "GET" if body is None else "POST"
+        try:
+            async with session.request(
+                method, url, json=body, allow_redirects=False, proxy=self._proxy
+            ) as response:
+                if response.status != 200:
+                    raise ServerError(await self._explain_refusal(response), response.status)
+                yield response
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError) as error:
+            raise ServerError(self._explain_failure(error)) from None
+
+    async def get(self, url: str) -> bytes:
+        async with self.session(_ANSWER_TIMEOUT_S) as session, self.call(session, url) as response:
+            return await response.read()
+
+    async def choose_model(self, asked: str | None) -> str:
+        """The model that was asked for, or else the only one."""
+        names = await self._list_models()
+        if asked is not None and (asked in names or not names):
+            return asked
+        if asked is None and len(names) == 1:
+            return names[0]
+        if not names:
+            raise ServerError(f"{self.url} lists no models; check the URL, or give --model")
+        fault = "has several models" if asked is None else f"has no model {asked!r}"
+        choices = ", ".join(names[:_MAX_NAMES]) + (", ..." if names[_MAX_NAMES:] else "")
+        raise ServerError(f"{self.url} {fault}; give --model one of: {choices}")
+
+    async def _list_models(self) -> list[str]:
+        try:
+            listing = _Listing.model_validate_json(await self.get(f"{self.url}/models"))
+        except ValidationError:
+            return []
+        except ServerError as error:
+            if error.status in (404, 405):
+                return []
+            raise
+        return [card.id for card in listing.data]
+
+    @cached_property
+    def _proxy(self) -> str | None:
+        """aiohttp's own `trust_env` would send loopback to the proxy too, and read .netrc."""
+        parts = urlsplit(self.url)
+        if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
+            return None
+        return getproxies().get(parts.scheme)
+
+    async def _explain_refusal(self, response: aiohttp.ClientResponse) -> str:
+        if response.status == 401:
+            fault = "refuses this API key" if self.key else "needs an API key"
+            return f"{self.root} {fault}; set {API_KEY_VARIABLE} to its key, or pass --api-key"
+        if location := response.headers.get("Location"):
+            return f"{response.url} redirects to {location}; give that URL instead"
+        try:
+            reason = error_message(json.loads(await response.read()))
+        except (ValueError, RecursionError):
+            return f"{response.url} answers {response.status} {response.reason}; check the URL"
+        return f"the server answers {response.status}: {reason}"
+
+    def _explain_failure(self, error: Exception) -> str:
+        match error:
+            case aiohttp.ClientConnectorCertificateError():
+                cure = "name its authority's file in SSL_CERT_FILE"
+                return f"the certificate of {self.root} is not trusted; {cure}"
+            case aiohttp.ClientSSLError():
+                return f"{self.root} does not speak HTTPS; try http://"
+            case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():
+                return (
+                    f"the proxy does not reach {self.root}; mend it, or list the host in no_proxy"
+                )
+            case aiohttp.ClientConnectorError() | aiohttp.ConnectionTimeoutError():
+                return f"nothing answers at {self.root}; start `exserve serve`, or give its URL"
+            case TimeoutError():
+                return f"{self.root} stayed silent for too long; see the server's log"
+            case aiohttp.ClientPayloadError():
+                return f"{self.root} broke off its reply; see the server's log"
+        return f"{self.root} gave no HTTP reply; check the port, and whether it needs https://"
+
+
+def error_message(content: object) -> str:
+    """Servers nest it in different ways."""
+    for key in ("error", "detail", "message"):
+        if isinstance(content, dict) and content.get(key):
+            content = content[key]
+    return str(content)[:_MAX_REASON_LEN]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _base_url(url: str) -> str:
+    has_scheme = "://" in url
+    try:
+        parts = urlsplit(url if has_scheme else f"http://{url}")
+        host, port = parts.hostname, parts.port
+        (host or "").encode("idna")
+    except ValueError:
+        host = port = None
+    # The URL is not quoted, since it may hold a password.
+    if not host or host.isdecimal() or parts.scheme not in ("http", "https") or " " in host:
+        raise ConfigError("URL: expected HOST:PORT, or the like of http://127.0.0.1:8000/v1")
+    if "@" in parts.netloc or parts.query:
+        raise ConfigError("URL: leave out the user and the query; a key goes in --api-key")
+    address = parts.netloc if has_scheme or port else f"{parts.netloc.rstrip(':')}:{_DEFAULT_PORT}"
+    path = _ROUTE.sub("", parts.path, count=1)
+    return f"{parts.scheme}://{address}{path if _VERSION.search(path) else f'{path}/v1'}"
+
+
+def _first_key(keys: str) -> str | None:
+    """The variable that `exserve serve` reads may list several, each as KEY or NAME: KEY."""
+    lines = [line.strip() for line in keys.strip().split("\n")]
+    if len(lines) > 1:
+        lines = [line for line in lines if line and not line.startswith("#")] or [""]
+    key = _KEY_NAME.sub("", lines[0])
+    if not key.isprintable():
+        raise ConfigError("the API key holds a control character; copy it again")
+    return key or None

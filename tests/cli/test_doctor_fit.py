@@ -1,0 +1,125 @@
+"""The doctor on whether a model fits."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from exserve.cli.doctor.fit import Case, judge_fit
+from exserve.cli.doctor.weights import Weights, inspect_weights
+from exserve.config import ModelConfig
+from exserve.engine.checkpoint.headers import StoredTensor
+from exserve.engine.loading import load_runner
+from exserve.engine.runners.sizing import Memory
+from exserve.errors import ModelLoadError
+from tests.checkpoint.mock_hub import REPO
+from tests.checkpoint.test_locate import files, hub  # noqa: F401
+from tests.cli.machines import CARD, CPU_ONLY, GIB, HEALTHY, with_gpus
+from tests.tiny import write_decoded_twin, write_tiny_model
+
+
+def case(weights, machine=HEALTHY, draft=None, **settings):
+    config = ModelConfig.parse({"model": "m", **settings})
+    return Case("m", config, weights, draft, machine, "exserve serve m")
+
+
+def verdict(case):
+    return list(judge_fit(case))[-1]
+
+
+@pytest.fixture(scope="module")
+def large(tiny_folder):
+    """The shape of an 8B Llama, whose cache takes 128 KiB a token, with weights of any size."""
+    tiny = inspect_weights(str(tiny_folder)).checkpoint
+    sizes = {"num_layers": 32, "num_heads": 32, "num_kv_heads": 8, "head_size": 128}
+    sizes |= {"hidden_size": 4096, "mlp_size": 14336, "vocab_size": 128256}
+
+    def of(gib, context_len=8192):
+        shape = replace(tiny.architecture, **sizes, context_len=context_len)
+        tensor = StoredTensor(Path(), "F16", (gib * GIB // 2,), 0, gib * GIB)
+        checkpoint = replace(tiny, architecture=shape, num_bytes=gib * GIB)
+        return Weights(checkpoint, {"all.weight": tensor})
+
+    return of
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_bits": 4}])
+def test_the_cache_is_the_one_that_the_engine_then_chooses(tiny_folder, monkeypatch, settings):
+    weights, free = inspect_weights(str(tiny_folder)), 2**23
+    patient = case(weights, replace(CPU_ONLY, free_memory=free), device="cpu", **settings)
+    loaded = sum(tensor.num_elements for tensor in weights.tensors.values()) * 4
+    monkeypatch.setattr(Memory, "of", lambda _: Memory(free - loaded, 32 * GIB, loaded))
+    runner = load_runner(weights.checkpoint, patient.config, 256)
+    assert patient.capacity() == runner.capacity
+    assert runner.capacity.num_pages * 16 < 32 * weights.checkpoint.architecture.context_len
+
+
+def test_quantized_weights_are_decoded_on_the_cpu_only(tmp_path):
+    exl2 = inspect_weights(str(write_tiny_model(tmp_path / "exl2", exl2=True)))
+    twin = inspect_weights(str(write_decoded_twin(tmp_path / "twin")))
+    on_cpu, on_gpu = (case(exl2, machine).footprint for machine in (CPU_ONLY, HEALTHY))
+    assert on_cpu.weight_bytes == pytest.approx(twin.checkpoint.num_bytes, rel=0.02)
+    assert (on_gpu.weight_bytes, on_gpu.dtype) == (exl2.checkpoint.num_bytes, torch.float16)
+
+
+def test_a_gpu_s_cache_takes_what_the_weights_leave(large):
+    tokens = case(large(15)).cache_tokens()
+    assert (verdict(case(large(15))).level, 3 < tokens * 2**17 / GIB < 5) == ("ok", True)
+    assert case(large(14)).cache_tokens() - tokens == GIB // 2**17
+    assert 3 < case(large(15), cache_bits=4).cache_tokens() / tokens <= 4
+    speculation = {"draft_model": "d", "draft_cache_tokens": 8192}
+    with_draft = case(large(15), draft=large(1), speculation=speculation)
+    assert tokens - with_draft.cache_tokens() == 2 * GIB // 2**17
+
+
+@pytest.mark.parametrize(
+    ("gib", "context_len", "machine", "settings", "level", "flag"),
+    [
+        (15, 8192, HEALTHY, {"cache_tokens": 10**6}, "problem", "--cache-tokens"),
+        (15, 50_000, HEALTHY, {}, "warning", "--cache-bits"),
+        (30, 8192, with_gpus(CARD, CARD, CARD), {}, "problem", "--gpus-per-replica"),
+        (15, 8192, HEALTHY, {"gpus_per_replica": 2}, "problem", "--gpus-per-replica"),
+        (8, 8192, CPU_ONLY, {}, "warning", "--cache-tokens"),
+    ],
+)
+def test_the_command_that_it_gives_mends_the_fault(
+    large, gib, context_len, machine, settings, level, flag
+):
+    weights = large(gib, context_len)
+    finding = verdict(case(weights, machine, **settings))
+    *_, given, value = shlex.split(finding.command)
+    assert (finding.level, given) == (level, flag)
+    mended = settings | {flag.removeprefix("--").replace("-", "_"): value}
+    assert verdict(case(weights, machine, **mended)).level == "ok"
+
+
+def test_a_model_that_cannot_fit(large):
+    assert "weights take 30.0 GiB, and 23.0 GiB is free" in verdict(case(large(30))).text
+    assert "weights take 32.0 GiB, and 30.0 GiB is free" in verdict(case(large(16), CPU_ONLY)).text
+    busy = verdict(case(large(15), with_gpus(CARD._replace(free=4 * GIB))))
+    assert "other processes" in busy.text
+    download, _ = judge_fit(case(replace(large(15), free_disk=GIB)))
+    assert (download.level, busy.level) == ("problem", "problem")
+
+
+def test_the_libraries_that_a_model_needs(large):
+    assert case(large(1)).needed_libraries == set()
+    assert case(large(1), attention="flash-attn").needed_libraries == {"flash-attn"}
+    assert case(large(1), runner="exllamav2").needed_libraries == {"exllamav2"}
+    assert verdict(case(large(1), matmul="exllamav2", attention="flash-attn")).level == "ok"
+    assert "need an NVIDIA GPU" in verdict(case(large(1), CPU_ONLY, runner="exllamav2")).text
+
+
+def test_a_model_on_the_hub_is_weighed_and_not_kept(hub, files, tmp_path):  # noqa: F811
+    hub.branches = {"main": {"README.md": b""}, "4bpw": files}
+    remote, local = inspect_weights(f"{REPO}@4bpw"), inspect_weights(str(tmp_path / "source"))
+    assert case(remote).footprint.weight_bytes == case(local).footprint.weight_bytes
+    assert case(remote).capacity() == case(local).capacity()
+    assert not (tmp_path / "cache").exists()
+    with pytest.raises(ModelLoadError, match="out of: 4bpw"):
+        inspect_weights(REPO)
+    hub.is_gated = True
+    with pytest.raises(ModelLoadError, match="gated"):
+        inspect_weights(f"{REPO}@4bpw")

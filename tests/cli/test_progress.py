@@ -1,0 +1,54 @@
+import io
+
+from rich.console import Console
+
+from exserve.cli.progress import Progress
+from exserve.cli.terminal import size
+from tests.checkpoint.mock_hub import REPO
+from tests.checkpoint.test_locate import files, hub  # noqa: F401
+from tests.cli.foreign import HOSTILE, HOSTILE_SPELT
+from tests.serving import wait_until
+
+
+def test_a_pipe_gets_a_line_for_each_phase_and_few_for_a_download():
+    console, now = Console(file=io.StringIO(), force_terminal=False), 0
+    with Progress(console, clock=lambda: now) as progress:
+        progress.enter(HOSTILE, "downloading")
+        for now in range(13):
+            progress.count(HOSTILE, now * 2**27, 2**31, size)
+        for phase in ["loading", "loading", "warming up"]:
+            progress.enter(HOSTILE, phase)
+        for _ in range(2):
+            progress.finish(HOSTILE, "Loaded")
+    assert console.file.getvalue().replace(HOSTILE_SPELT, "m").splitlines() == [
+        "m: downloading",
+        "m: downloading, 640 MiB of 2.0 GiB",
+        "m: downloading, 1.2 GiB of 2.0 GiB",
+        "m: loading",
+        "m: warming up",
+        "Loaded in 12.0 s",
+    ]
+
+
+def test_a_terminal_gets_a_row_that_moves_and_its_cursor_back():
+    console = Console(
+        file=io.StringIO(), force_terminal=True, _environ={"TERM": "xterm"}, width=120
+    )
+    with Progress(console) as progress:
+        progress.enter(HOSTILE, "downloading")
+        progress.count(HOSTILE, 2**20, 2**22, size)
+        wait_until(lambda: "1 MiB of 4 MiB" in console.file.getvalue())
+    output = console.file.getvalue()
+    assert f"{HOSTILE_SPELT}: downloading" in output
+    assert output.rindex("\x1b[?25h") > output.rindex("\x1b[?25l")
+
+
+def test_a_download_counts_its_bytes_and_draws_nothing_itself(hub, files, capfd):  # noqa: F811
+    from exserve.engine.checkpoint.locate import locate
+
+    hub.branches["main"], counts = files, []
+    locate(REPO, on_bytes=lambda *count: counts.append(count))
+    num_bytes = sum(len(content) for name, content in files.items() if name != "config.json")
+    assert counts == sorted(counts)
+    assert counts[-1] == (num_bytes, num_bytes)
+    assert "Fetching" not in capfd.readouterr().err
