@@ -86,7 +86,7 @@ def _add_norm(
         sources = tl.load(order + columns, columns < WIDTH, 0)
     wait_for_inputs()
     x = tl.load(residual + places, inside, 0.0)
-    change = _add_parts(delta + places, inside, num_parts, SIZE)
+    change = sum_parts(delta + places, inside, num_parts, SIZE)
     if delta_gains is not None:
         change *= tl.rsqrt(tl.sum(change * change) / SIZE + delta_eps) * delta_gain
     x += change
@@ -111,7 +111,7 @@ def _row_constants(size: int, width: int) -> dict[str, int]:
 
 
 @triton.jit
-def _add_parts(
+def sum_parts(
     first: tl.tensor, mask: tl.tensor, num_parts: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Sum a product's parts, in a grid whose first axis is the tokens. The loads overlap."""
@@ -147,8 +147,8 @@ def _activate(
     inside = columns < SIZE
     gate_up += token * 2 * SIZE + columns
     wait_for_inputs()
-    gate = _add_parts(gate_up, inside, num_parts, 2 * SIZE)
-    up = _add_parts(gate_up + SIZE, inside, num_parts, 2 * SIZE)
+    gate = sum_parts(gate_up, inside, num_parts, 2 * SIZE)
+    up = sum_parts(gate_up + SIZE, inside, num_parts, 2 * SIZE)
     targets = product + token * SIZE + columns
     if IS_GELU:
         result = 0.5 * gate * (1 + tanh(0.7978845608 * (gate + 0.044715 * gate * gate * gate))) * up
@@ -181,7 +181,7 @@ def _soft_cap(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, places = columns < SIZE, tl.program_id(0).to(tl.int64) * SIZE + columns
     wait_for_inputs()
-    total = _add_parts(parts + places, inside, num_parts, SIZE)
+    total = sum_parts(parts + places, inside, num_parts, SIZE)
     tl.store(capped + places, tanh(total / cap) * cap, inside)
 
 
@@ -255,8 +255,8 @@ def _rotate_and_store(
         first_gain = tl.load(gains + head * HEAD_SIZE + dim, inside & ~is_value, 0.0)
         second_gain = tl.load(gains + head * HEAD_SIZE + HALF + dim, inside & ~is_value, 0.0)
     wait_for_inputs()
-    first = _add_parts(source, inside, num_parts, WIDTH)
-    second = _add_parts(source + HALF, inside, num_parts, WIDTH)
+    first = sum_parts(source, inside, num_parts, WIDTH)
+    second = sum_parts(source + HALF, inside, num_parts, WIDTH)
     if gains is not None:
         mean_square = tl.sum(first * first + second * second, 1)[:, None] / HEAD_SIZE
         scale = tl.rsqrt(mean_square + eps)

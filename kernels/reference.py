@@ -1,5 +1,7 @@
 """Every operation in plain torch: what the CPU runs, and what the fast kernels must match."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -61,19 +63,36 @@ def rotate_and_store(
     rotations: fp32 [positions, head size], the cosines and then the sines.
     cache: [2, pages, page size, kv heads, head size].
     """
-    num_kv_heads, head_size = cache.shape[-2:]
-    heads = add_parts(qkv).unflatten(-1, (-1, head_size))
+    queries, entries = rotate(qkv, norm, rotations, batch, cache.shape[-2])
+    store(entries, cache, batch)
+    return queries.to(cache.dtype)
+
+
+def rotate(
+    qkv: Tensor, norm: Norm | None, rotations: Tensor, batch: Batch, num_kv_heads: int
+) -> tuple[Tensor, Tensor]:
+    """The queries, and then the keys and values: [2, tokens, kv heads, head size]."""
+    heads = add_parts(qkv).unflatten(-1, (-1, rotations.shape[1]))
     turning = heads[:, :-num_kv_heads]
     first, second = (_normalize(turning, norm) if norm else turning).chunk(2, dim=-1)
     cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
     entries = torch.stack([rotated[:, -num_kv_heads:], heads[:, -num_kv_heads:]])
+    return rotated[:, :-num_kv_heads], entries
+
+
+def store(entries: Tensor, cache: Tensor, batch: Batch) -> None:
     is_real = batch.slots != PADDING_SLOT
     cache.flatten(1, 2)[:, batch.slots[is_real]] = entries[:, is_real].to(cache.dtype)
-    return rotated[:, :-num_kv_heads].to(cache.dtype)
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scoring: Scoring,
+    read: Callable[[Tensor], Tensor] = lambda entries: entries,
+) -> Tensor:
     """Causal attention over each row's pages: [tokens, heads, head size], in and out."""
     page_size = cache.shape[2]
     starts = batch.row_starts.tolist()
@@ -84,9 +103,8 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Te
         oldest = max(length - (tokens.stop - tokens.start) - window + 1, 0)
         pages = batch.page_table[row, oldest // page_size : -(-length // page_size)]
         entries = cache.index_select(1, pages).flatten(1, 2)
-        keys, values = entries.narrow(1, oldest % page_size, length - oldest)[:, None].transpose(
-            2, 3
-        )
+        heads = read(entries.narrow(1, oldest % page_size, length - oldest))
+        keys, values = heads[:, None].transpose(2, 3)
         ages = batch.positions[tokens, None] - torch.arange(oldest, length, device=cache.device)
         is_visible = (ages >= 0) & (ages < window)
         output = _weigh(queries[None, tokens].transpose(1, 2), keys, values, is_visible, scoring)

@@ -12,6 +12,7 @@ from exserve.config import ModelConfig
 from exserve.errors import ModelLoadError
 from exserve.kernels import reference
 from exserve.kernels.batch import Batch
+from exserve.kernels.cache import reference as cache_reference
 from exserve.kernels.linear import MakeExl2Linear, MakeGptqLinear, decoded_linear
 from exserve.kernels.options import Activation, Norm, Scoring
 
@@ -54,12 +55,13 @@ def select_kernels(
     is_exl2: bool,
     is_gptq: bool = False,
 ) -> Kernels:
+    bits = config.cache_bits
     decoded = partial(decoded_linear, dtype=dtype)
     kernels = Kernels(decoded, decoded)
     if device.type == "cpu" or dtype == torch.float32:
         if (config.matmul, config.attention) != ("auto", "auto"):
             raise ModelLoadError("matmul and attention apply to a GPU in a 16-bit dtype; use auto")
-        return kernels
+        return with_quantized_cache(kernels, bits, dtype) if bits else kernels
     is_quantized = is_exl2 or is_gptq
     if is_quantized and dtype != torch.float16:
         raise ModelLoadError("The EXL2 and GPTQ kernels compute in float16; set dtype to auto")
@@ -85,7 +87,23 @@ def select_kernels(
             page_size=flash.PAGE_SIZE,
             captures_prefills=False,
         )
-    return kernels
+    return with_quantized_cache(kernels, bits, dtype) if bits else kernels
+
+
+def with_quantized_cache(kernels: Kernels, bits: int, dtype: torch.dtype) -> Kernels:
+    rotate_and_store = cache_reference.rotate_and_store
+    attend: Callable[..., Tensor] = cache_reference.attend
+    if kernels.attention_name == "triton":
+        from exserve.kernels.cache import writing
+
+        rotate_and_store, attend = writing.rotate_and_store, kernels.attend
+    return replace(
+        kernels,
+        new_cache=partial(cache_reference.new_cache, bits=bits),
+        rotate_and_store=partial(rotate_and_store, bits=bits, dtype=dtype),
+        attend=partial(attend, bits=bits),
+        attention_name=f"{kernels.attention_name} {bits}-bit cache",
+    )
 
 
 def triton_kernels() -> Kernels:

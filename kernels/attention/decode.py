@@ -1,11 +1,13 @@
 """Attention for rows of one token. Few rows cannot fill the device, so their keys are split."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from exserve.kernels.attention.softmax import LOWEST, accumulate, empty_state, geometry
+from exserve.kernels.attention.softmax import LOWEST, accumulate, empty_state, find_head, geometry
 from exserve.kernels.batch import Batch
 from exserve.kernels.launching import is_hopper, num_multiprocessors, wait_for_inputs
 from exserve.kernels.options import Scoring
@@ -13,13 +15,24 @@ from exserve.kernels.options import Scoring
 MAX_SPLITS = 16
 
 
+class Launch(NamedTuple):
+    programs_per_multiprocessor: int
+    num_warps: int
+    num_stages: int
+
+
+LAUNCHES = {None: Launch(2, 4, 2), 8: Launch(4, 4, 2), 4: Launch(4, 4, 2)}
+"""By the cache's bits. Codes are small, so it takes more programs to keep the memory busy."""
+
+
 def attend_decodes(
-    queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, output: Tensor
+    queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, bits: int | None, output: Tensor
 ) -> None:
-    num_rows, num_kv_heads = batch.num_decodes, cache.shape[3]
     _, num_heads, head_size = queries.shape
-    constants = geometry(queries, cache, batch, scoring)
-    num_splits = min(max(2 * num_multiprocessors() // (num_rows * num_kv_heads), 1), MAX_SPLITS)
+    constants = geometry(queries, cache, batch, scoring, bits)
+    num_rows, num_kv_heads, launch = batch.num_decodes, constants["KV_HEADS"], LAUNCHES[bits]
+    num_programs = launch.programs_per_multiprocessor * num_multiprocessors()
+    num_splits = min(max(num_programs // (num_rows * num_kv_heads), 1), MAX_SPLITS)
     parts, log_sums = output, None
     if num_splits > 1:
         parts = output.new_empty(num_rows, num_heads, num_splits, head_size, dtype=torch.float32)
@@ -34,7 +47,8 @@ def attend_decodes(
         log_sums,
         QUERIES=max(16, triton.next_power_of_2(constants["GROUP"])),
         **constants,
-        num_stages=2,
+        num_warps=launch.num_warps,
+        num_stages=launch.num_stages,
         launch_pdl=is_hopper(),
     )
     if num_splits > 1:
@@ -72,6 +86,8 @@ def _decode(
     SCALE: tl.constexpr,
     TANH_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    BITS: tl.constexpr,
+    ENTRY: tl.constexpr,
 ) -> None:
     kv_head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length, is_decode = tl.load(lengths + row), _is_decode(row_starts, row)
@@ -92,7 +108,7 @@ def _decode(
     heads = (row * KV_HEADS + kv_head) * GROUP + members
     is_real = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
     q = tl.load(queries + heads[:, None] * HEAD_SIZE + dims, is_real, 0.0)
-    keys, values = keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE
+    keys, values = find_head(keys, values, kv_head, KV_HEADS, HEAD_SIZE, BITS)
     state, position = empty_state(QUERIES, DIMS), length - 1
     total, peak, mass = accumulate(
         state,
@@ -104,13 +120,14 @@ def _decode(
         start,
         end,
         position,
-        KV_HEADS,
         HEAD_SIZE,
         KEYS,
         PAGE,
         SCALE,
         TANH_SCALE,
         WINDOW,
+        BITS,
+        ENTRY,
     )
     mass = tl.where(start < end, mass, 1.0)  # A split past the end of its row has no keys.
     places = heads * tl.num_programs(1) + split

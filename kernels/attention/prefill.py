@@ -4,20 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from exserve.kernels.attention.softmax import accumulate, empty_state, geometry
+from exserve.kernels.attention.softmax import accumulate, empty_state, find_head, geometry
 from exserve.kernels.batch import Batch
 from exserve.kernels.launching import is_hopper, wait_for_inputs
 from exserve.kernels.options import Scoring
 
 
 def attend_prefills(
-    queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, output: Tensor
+    queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, bits: int | None, output: Tensor
 ) -> None:
-    num_tokens, num_heads, _ = queries.shape
-    num_rows, num_kv_heads = len(batch.lengths), cache.shape[3]
-    group = num_heads // num_kv_heads
+    constants = geometry(queries, cache, batch, scoring, bits)
+    num_rows, num_kv_heads, group = len(batch.lengths), constants["KV_HEADS"], constants["GROUP"]
     tile_queries = max(64, triton.next_power_of_2(group))
-    most_tiles = num_tokens // (tile_queries // group) + batch.num_prefills
+    most_tiles = len(queries) // (tile_queries // group) + batch.num_prefills
     _prefill[(num_kv_heads, most_tiles)](
         queries,
         *cache,
@@ -28,7 +27,7 @@ def attend_prefills(
         num_rows,
         ROWS=max(1024, triton.next_power_of_2(num_rows)),
         QUERIES=tile_queries,
-        **geometry(queries, cache, batch, scoring),
+        **constants,
         num_stages=3,
         launch_pdl=is_hopper(),
     )
@@ -56,6 +55,8 @@ def _prefill(
     SCALE: tl.constexpr,
     TANH_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    BITS: tl.constexpr,
+    ENTRY: tl.constexpr,
 ) -> None:
     TOKENS: tl.constexpr = QUERIES // GROUP
     kv_head = tl.program_id(0)
@@ -75,7 +76,7 @@ def _prefill(
     length = tl.load(lengths + row)
     first_position, positions = first + length - row_end, tokens + length - row_end
     diagonal, end = first_position // KEYS * KEYS, tl.minimum(first_position + TOKENS, length)
-    keys, values = keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE
+    keys, values = find_head(keys, values, kv_head, KV_HEADS, HEAD_SIZE, BITS)
     pages = page_table + row * TABLE_WIDTH
     # All the tile's queries see the keys from `shared` to `diagonal`, so those need no mask.
     state, shared, last_start = empty_state(QUERIES, DIMS), 0, diagonal
@@ -95,13 +96,14 @@ def _prefill(
             oldest,
             shared,
             positions,
-            KV_HEADS,
             HEAD_SIZE,
             KEYS,
             PAGE,
             SCALE,
             TANH_SCALE,
             WINDOW,
+            BITS,
+            ENTRY,
         )
     page = tl.load(pages + shared // PAGE)
     state = accumulate(
@@ -114,13 +116,14 @@ def _prefill(
         shared,
         diagonal,
         None,
-        KV_HEADS,
         HEAD_SIZE,
         KEYS,
         PAGE,
         SCALE,
         TANH_SCALE,
         None,
+        BITS,
+        ENTRY,
     )
     page = tl.load(pages + diagonal // PAGE)
     total, _, mass = accumulate(
@@ -133,13 +136,14 @@ def _prefill(
         last_start,
         end,
         positions,
-        KV_HEADS,
         HEAD_SIZE,
         KEYS,
         PAGE,
         SCALE,
         TANH_SCALE,
         WINDOW,
+        BITS,
+        ENTRY,
     )
     tl.store(output + places, total / mass[:, None], is_real)
 

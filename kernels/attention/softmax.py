@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from exserve.kernels.batch import Batch
+from exserve.kernels.cache import reading
+from exserve.kernels.cache.layout import Layout
 from exserve.kernels.fused import tanh
 from exserve.kernels.options import Scoring
 
@@ -15,21 +17,49 @@ LOWEST = tl.constexpr(-1e30)
 """Below any score, yet finite: a query that has seen no key yet must not make a NaN."""
 
 
-def geometry(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> dict[str, Any]:
+def geometry(
+    queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, bits: int | None
+) -> dict[str, Any]:
     """The constants that both kernels take."""
-    _, _, page_size, num_kv_heads, head_size = cache.shape
+    page_size, entry_size, head_size = cache.shape[2], cache.stride(2), queries.shape[2]
+    num_kv_heads = (
+        Layout.of_entry(bits, entry_size, head_size).num_heads if bits else cache.shape[3]
+    )
+    least_dims = 16 * (16 // bits if bits else 1)  # A product is at least 16 wide.
     return {
         "KV_HEADS": num_kv_heads,
         "GROUP": queries.shape[1] // num_kv_heads,
         "HEAD_SIZE": head_size,
-        "DIMS": max(16, triton.next_power_of_2(head_size)),
+        "DIMS": max(least_dims, triton.next_power_of_2(head_size)),
         "KEYS": page_size if head_size <= 128 else page_size // 4,  # to fit in shared memory
         "PAGE": page_size,
         "TABLE_WIDTH": batch.page_table.stride(0),
         "SCALE": math.log2(math.e) * (scoring.cap or scoring.scale),
         "TANH_SCALE": scoring.scale / scoring.cap if scoring.cap else None,
         "WINDOW": scoring.window,
+        "BITS": bits,
+        "ENTRY": entry_size,
     }
+
+
+@triton.jit
+def find_head(
+    keys: tl.tensor,
+    values: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tuple:
+    """Its key and its value in the first slot. With BITS, each is its codes and its scale."""
+    if BITS is None:
+        found = keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE
+    else:
+        found = (
+            reading.locate_head(keys, kv_head, KV_HEADS, HEAD_SIZE, BITS),
+            reading.locate_head(values, kv_head, KV_HEADS, HEAD_SIZE, BITS),
+        )
+    return found
 
 
 @triton.jit
@@ -50,13 +80,14 @@ def accumulate(
     start: tl.tensor,
     end: tl.tensor,
     positions: tl.tensor,
-    KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     SCALE: tl.constexpr,
     TANH_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    BITS: tl.constexpr,
+    ENTRY: tl.constexpr,
 ) -> tl.tuple:
     """Fold in the keys from `start`, which lies in `page`, up to `end`.
 
@@ -64,30 +95,52 @@ def accumulate(
     Only with a WINDOW may `start` lie within a step.
     """
     total, peak, mass = state
-    dims, steps = tl.arange(0, q.shape[1])[None, :], tl.arange(0, KEYS)
+    PER_WORD: tl.constexpr = 1 if BITS is None else 16 // BITS
+    words, steps = tl.arange(0, q.shape[1] // PER_WORD)[None, :], tl.arange(0, KEYS)
+    if BITS is not None:
+        # One load for both scales: a smaller one would be repeated by every thread that needs it.
+        scales = tl.where(tl.arange(0, 2) == 0, keys[1], values[1])[None, :]
+        keys, values = keys[0], values[0]
+        q, total = reading.split_planes(q.to(tl.float16), BITS), reading.split_planes(total, BITS)
     oldest = start
     if WINDOW is not None:
         start = start // KEYS * KEYS
     for first in range(start, end, KEYS):
         slot = page.to(tl.int64) * PAGE + first % PAGE
         page = tl.load(pages + (first + KEYS) // PAGE, first + KEYS < end, 0)
-        places = slot * KV_HEADS * HEAD_SIZE + (steps[:, None] * KV_HEADS * HEAD_SIZE + dims)
-        is_real = dims < HEAD_SIZE
+        places = slot * ENTRY + (steps[:, None] * ENTRY + words)
+        is_real = words < HEAD_SIZE // PER_WORD
         if positions is not None:
             is_real &= first + steps[:, None] < end
         if WINDOW is not None:
             is_real &= first + steps[:, None] >= oldest
-        scores = tl.dot(q, tl.load(keys + places, is_real, 0.0).T)
+        k = tl.load(keys + places, is_real, 0.0)
+        if BITS is None:
+            scores = tl.dot(q, k.T)
+        else:
+            is_key = (first + steps[:, None] >= oldest) & (first + steps[:, None] < end)
+            scale_places = slot * (ENTRY // 2) + steps[:, None] * (ENTRY // 2)
+            k_scales, v_scales = tl.load(scales + scale_places, is_key, 0.0).split()
+            scores = reading.score(q, k, BITS) * k_scales
         if TANH_SCALE is not None:
             scores = tanh(scores * TANH_SCALE)
         if positions is not None:
             scores = tl.where(first + steps[None, :] <= positions, scores, -float("inf"))
         if WINDOW is not None:
             scores = tl.where(first + steps[None, :] > positions - WINDOW, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        if BITS is None:
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        else:
+            # The peak is of the scaled weights, which then fit fp16 whatever the values' size.
+            new_peak = tl.maximum(peak, tl.max(scores * SCALE + reading.rough_log2(v_scales), 1))
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         v = tl.load(values + places, is_real, 0.0)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
+        if BITS is None:
+            total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
+        else:
+            total = reading.add_values(total, decay[:, None], weights * v_scales, v, BITS)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+    if BITS is not None:
+        total = reading.join_planes(total, BITS)
     return total, peak, mass

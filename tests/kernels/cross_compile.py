@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from exserve.kernels.options import Norm, Scoring
 from exserve.kernels.quantized.tuning import MAX_FUSED_TOKENS
-from exserve.kernels.selection import triton_kernels
+from exserve.kernels.selection import triton_kernels, with_quantized_cache
 from tests.kernels.batches import scattered_batch
 from tests.kernels.matrices import MIXES, packed
 
@@ -53,6 +53,12 @@ def launch_the_largest_of_each():
         for head_norm, scoring in (None, Scoring(0.1)), (norm, Scoring(0.1, 50.0, 4096)):
             queries = ops.rotate_and_store(qkv, head_norm, rotations, cache, batch)
             ops.attend(queries, cache, batch, scoring)
+
+    # Codes take less shared memory than 16 bits do, so one shape is enough.
+    ops = with_quantized_cache(ops, 4, torch.float16)
+    cache = ops.new_cache((2, num_pages, ops.page_size), (1, 64), torch.float16, "cpu")
+    queries = ops.rotate_and_store(torch.zeros(1, 3, 640), None, torch.zeros(2, 64), cache, batch)
+    ops.attend(queries, cache, batch, Scoring(0.1))
 
 
 def main():

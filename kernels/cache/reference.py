@@ -1,0 +1,120 @@
+"""The quantized cache in plain torch: what the CPU runs, and what the fast kernels must match.
+
+Every head is mixed by one orthogonal matrix, which spreads an outlier over all of its numbers.
+Mixed queries give the same scores on mixed keys, so only attention's output is mixed back.
+"""
+
+import math
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from exserve.errors import ModelLoadError
+from exserve.kernels import reference
+from exserve.kernels.batch import Batch
+from exserve.kernels.cache.layout import TINY, UNIT, Layout
+from exserve.kernels.options import Norm, Scoring
+
+NUM_NUDGES = 4
+NUDGE_DECAY = 0.6
+
+
+def new_cache(
+    slots: tuple[int, ...],
+    heads: tuple[int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    bits: int,
+) -> Tensor:
+    layout = Layout(bits, *heads)
+    if layout.head_size % 8:
+        raise ModelLoadError(
+            f"cache_bits needs a head size that is a multiple of 8, and this model's is "
+            f"{layout.head_size}: leave it out"
+        )
+    return torch.empty(*slots, layout.entry_words, dtype=torch.int16, device=device)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    norm: Norm | None,
+    rotations: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    bits: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The queries come back mixed. cache: int16 [2, pages, page size, entry]."""
+    layout = Layout.of_entry(bits, cache.shape[-1], rotations.shape[1])
+    queries, heads = map(mix, reference.rotate(qkv, norm, rotations, batch, layout.num_heads))
+    aims = queries.unflatten(1, (layout.num_heads, -1)).sum(2)
+    reference.store(encode(heads, torch.stack([aims, torch.zeros_like(aims)]), bits), cache, batch)
+    return queries.to(dtype)
+
+
+def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, bits: int) -> Tensor:
+    layout = Layout.of_entry(bits, cache.shape[-1], queries.shape[2])
+    read = partial(decode, layout=layout)
+    return mix(reference.attend(queries.float(), cache, batch, scoring, read)).to(queries.dtype)
+
+
+def mix(heads: Tensor) -> Tensor:
+    """Along the last axis, in fp32. It is its own inverse."""
+    return heads.float() @ _mixing_matrix(heads.shape[-1], heads.device)
+
+
+@cache
+def _mixing_matrix(size: int, device: torch.device) -> Tensor:
+    """Hadamard's on blocks of a power of two. An odd number of blocks is joined by a reflection."""
+    block = size & -size
+    matrix = 2 * block / size - torch.eye(size // block)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix.div(math.sqrt(block)).to(device)
+
+
+def encode(heads: Tensor, aims: Tensor, bits: int) -> Tensor:
+    """fp32 [..., heads, head size] as entries.
+
+    A head's error is kept out of two directions: its own, by the choice of scale, and its aim's,
+    by nudging it before it is rounded. A key's aim is the sum of its token's queries, since later
+    queries point much the same way.
+    """
+    half = 2 ** (bits - 1)
+    step = heads.abs().amax(-1, keepdim=True).clamp(min=TINY) / half
+    target = nudged = heads / step
+    energy = _dot(target, target)
+    across = aims - target * (_dot(aims, target) / energy.clamp(min=TINY))
+    across *= _dot(across, across).clamp(min=TINY).rsqrt()
+    for index in range(NUM_NUDGES):
+        nudged = nudged - across * (_dot(_round(nudged, half), across) * NUDGE_DECAY**index)
+    levels = _round(nudged, half)
+    scales = (step / UNIT * energy / _dot(levels, target).clamp(min=TINY)).clamp(min=TINY)
+
+    codes = (levels + (half - 0.5)).to(torch.uint8).flatten(-2)
+    if bits == 4:
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    entries = torch.cat([codes.view(torch.int16), scales.flatten(-2).view(torch.int16)], -1)
+    layout = Layout(bits, *heads.shape[-2:])
+    return functional.pad(entries, (0, layout.entry_words - layout.used_words))
+
+
+def decode(entries: Tensor, layout: Layout) -> Tensor:
+    """fp32 [..., heads, head size], still mixed."""
+    codes = entries[..., : layout.code_words].view(torch.uint8)
+    scales = entries[..., layout.code_words : layout.used_words].view(torch.float32)
+    if layout.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    levels = codes.unflatten(-1, (layout.num_heads, -1)) - (2 ** (layout.bits - 1) - 0.5)
+    return levels * (scales[..., None] * UNIT)
+
+
+def _round(x: Tensor, half: int) -> Tensor:
+    """To the nearest level. The levels lie halfway between whole numbers."""
+    return x.floor().clamp(-half, half - 1) + 0.5
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdim=True)
