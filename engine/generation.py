@@ -26,6 +26,11 @@ class Generation:
         self._admitted_at: float | None = None
         self._has_started = False
 
+    @property
+    def rules_out_tokens(self) -> bool:
+        job, sampling = self._job, self._job.sampling
+        return bool(self._processors or job.min_tokens or sampling.allowed or sampling.bad_words)
+
     def note_admission(self, now: float) -> None:
         if self._admitted_at is None:
             self._admitted_at = now

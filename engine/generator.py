@@ -16,6 +16,7 @@ from exserve.engine.scheduling.pages import PagePool
 from exserve.engine.scheduling.plan import Plan
 from exserve.engine.scheduling.scheduler import Scheduler
 from exserve.engine.speculation.speculator import Speculator
+from exserve.errors import DeadEndError
 
 logger = logging.getLogger(__name__)
 
@@ -197,8 +198,10 @@ class Generator:
         sequence = generation.sequence
         sequence.pending_draw, sequence.is_suspect = None, False
         try:
+            if drawn is None and generation.rules_out_tokens:
+                raise DeadEndError("every token was ruled out, or else the logits held NaN")
             if drawn is None:
-                raise ArithmeticError("the logits held NaN, or every token was ruled out")
+                raise ArithmeticError("the logits held NaN")
             update = generation.accept(drawn)
         except Exception as error:
             self._fail(sequence.job.id, error)
@@ -222,6 +225,9 @@ class Generator:
                 sequence.num_scored = len(generation.prompt_scores)
 
     def _fail(self, job_id: int, error: Exception) -> None:
-        logger.error("Job %d failed", job_id, exc_info=error)
         self.cancel(job_id)
+        if isinstance(error, DeadEndError):
+            self._updates.append(Update(job_id, error=str(error), is_dead_end=True))
+            return
+        logger.error("Job %d failed", job_id, exc_info=error)
         self._updates.append(Update(job_id, error=f"{type(error).__name__}: {error}"))

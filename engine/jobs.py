@@ -45,6 +45,8 @@ class Job:
     tenant: str = ""
     priority: int = 0
     """Among a tenant's jobs, lower goes first."""
+    adapter: int = 0
+    """0 for none, or else 1 more than its place in the config. `salt` must hold its digest."""
 
 
 class Score(NamedTuple):
@@ -75,6 +77,8 @@ class Update(NamedTuple):
     """Set on the first update, unless that is an error."""
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_dead_end: bool = False
+    """Whether the job's own constraints caused the error."""
 
 
 @dataclass(frozen=True)

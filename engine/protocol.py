@@ -1,7 +1,8 @@
 """The messages between a replica and its engine process, and how they are framed.
 
-The replica sends `Open`, and the engine answers `Ready` or `Failed`. From then on the replica
-sends `Submit` and `Cancel`, and the engine sends one `Report` a step, or a heartbeat when idle.
+The replica sends `Open`, and the engine answers `Ready` or `Failed`, perhaps after `WarmingUp`.
+From then on the replica sends `Submit` and `Cancel`, and the engine sends one `Report` a step, or a
+heartbeat when idle.
 """
 
 import pickle
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.jobs import Job, Load, Update
 
 HEADER = struct.Struct("<Q")
@@ -23,6 +25,7 @@ class Open:
     vocabulary: tuple[bytes, ...]
     """Each token's bytes. Ids beyond these are never sampled."""
     draft_folder: Path | None = None
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Cancel:
     """Ids of jobs that have already ended are ignored. A cancelled job gets no last update."""
 
     job_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WarmingUp:
+    """The weights are loaded, and kernels are being compiled. `Ready` or `Failed` follows."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Report:
     load: Load
 
 
-Message = Open | Submit | Cancel | Ready | Failed | Report
+Message = Open | Submit | Cancel | WarmingUp | Ready | Failed | Report
 
 
 def frame(message: Message) -> bytes:

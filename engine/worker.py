@@ -25,6 +25,7 @@ from exserve.engine.protocol import (
     Ready,
     Report,
     Submit,
+    WarmingUp,
     frame,
 )
 from exserve.errors import ModelLoadError
@@ -78,13 +79,16 @@ def serve(pipe: Pipe, generator: Generator, heartbeat_s: float) -> None:
         pipe.send(Report(generator.step(), generator.load))
 
 
-def import_loader() -> Loader:
+def import_loader(on_warm_up: Callable[[], object] = lambda: None) -> Loader:
     from exserve.engine.checkpoint.folder import Checkpoint
     from exserve.engine.loading import load_generator
 
     def load(order: Open) -> Generator:
         draft = Checkpoint.open(order.draft_folder) if order.draft_folder else None
-        return load_generator(Checkpoint.open(order.folder), order.config, order.vocabulary, draft)
+        checkpoint = Checkpoint.open(order.folder)
+        return load_generator(
+            checkpoint, order.config, order.vocabulary, draft, on_warm_up, order.adapters
+        )
 
     return load
 
@@ -133,8 +137,9 @@ def main(load: Loader | None = None) -> None:
     logging.basicConfig(format="%(levelname)s %(asctime)s engine -- %(message)s")
     logger.setLevel(logging.INFO)
     with contextlib.suppress(ConnectionError):
+        pipe = Pipe(descriptor)
         # torch takes seconds to import, which the replica spends on loading the tokenizer.
-        run(Pipe(descriptor), load or import_loader())
+        run(pipe, load or import_loader(lambda: pipe.send(WarmingUp())))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from exserve.config import ModelConfig
 from exserve.errors import (
     ConfigError,
+    DeadEndError,
     DeadlineError,
     ExserveError,
     GenerationError,
@@ -35,6 +36,7 @@ __all__ = [
     "Client",
     "Completion",
     "ConfigError",
+    "DeadEndError",
     "DeadlineError",
     "Echo",
     "ExserveError",

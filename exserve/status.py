@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 BUCKETS_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -16,6 +17,9 @@ class Histogram:
     def add(self, seconds: float, count: int = 1) -> None:
         self.counts[bisect_left(BUCKETS_S, seconds)] += count
         self.total_s += seconds * count
+
+    def copy(self) -> Self:
+        return replace(self, counts=self.counts.copy())
 
 
 @dataclass
@@ -32,6 +36,16 @@ class Totals:
     queue_time: Histogram = field(default_factory=Histogram)
     first_token_time: Histogram = field(default_factory=Histogram)
     time_between_tokens: Histogram = field(default_factory=Histogram)
+
+    def copy(self) -> Self:
+        """Shares nothing. Routers poll for a status, and `deepcopy` takes many times as long."""
+        return replace(
+            self,
+            requests=self.requests.copy(),
+            queue_time=self.queue_time.copy(),
+            first_token_time=self.first_token_time.copy(),
+            time_between_tokens=self.time_between_tokens.copy(),
+        )
 
 
 @dataclass(frozen=True)

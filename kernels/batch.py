@@ -28,3 +28,4 @@ class Batch:
     """Longer rows."""
     max_row_tokens: int
     max_length: int
+    adapters: Tensor | None = None  # [tokens]: each one's `Row.adapter`; `None` if all are 0

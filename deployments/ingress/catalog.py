@@ -21,8 +21,16 @@ HEALTH_WAIT_S = 0.5
 
 
 class Catalog:
-    def __init__(self, models: Mapping[str, RemoteModel], survey: Survey) -> None:
-        self.models = models
+    def __init__(
+        self,
+        models: Mapping[str, RemoteModel],
+        survey: Survey,
+        parents: Mapping[str, str] | None = None,
+    ) -> None:
+        """`parents` has the name of each adapter's model. An adapter is served as a model is."""
+        self.parents = parents = parents or {}
+        adapted = {name: models[parent].with_adapter(name) for name, parent in parents.items()}
+        self.models = {**models, **adapted}
         self._survey = survey
         self._surveying: asyncio.Task[Overviews] | None = None
         self._surveyed_at: float | None = None
@@ -33,7 +41,7 @@ class Catalog:
     def served_name(self, name: str | None) -> str:
         if name is not None and name in self.models:
             return name
-        if name is None and len(self.models) == 1:
+        if name is None and len(self.models) - len(self.parents) == 1:
             return next(iter(self.models))
         names = ", ".join(self.models)
         if name is None:
@@ -46,6 +54,7 @@ class Catalog:
         try:
             yield self.models[name]
         except UnavailableError as error:
+            name = self.parents.get(name, name)
             model = (await self.overviews())[name]
             if model.state in ("ready", "asleep"):
                 raise

@@ -10,7 +10,7 @@ from exserve.client.handles import Handle
 from exserve.client.overview import overview
 from exserve.client.patience import Patience
 from exserve.client.remote import RemoteModel
-from exserve.config import IngressConfig
+from exserve.config import IngressConfig, ModelConfig
 from exserve.deployments.autoscaling import scaling_options
 from exserve.deployments.ingress.routes import build_app
 from exserve.deployments.transport import with_transport
@@ -31,7 +31,14 @@ def bind_ingress(
     )(Ingress)
     routes = [(name, *_target(model)) for name, model in models.items()]
     suffix = KEYED_SUFFIX if config.requires_key else ""
-    return pin_version(deployment, config, routes, suffix=suffix).bind(models, config)
+    parents = {adapter: name for name, model in models.items() for adapter in _adapters(model)}
+    deployment = pin_version(deployment, config, routes, parents, suffix=suffix)
+    return deployment.bind(models, config, parents)
+
+
+def _adapters(model: serve.Application | Handle) -> list[str]:
+    arguments = model._bound_deployment.init_args if isinstance(model, serve.Application) else ()
+    return [name for each in arguments if isinstance(each, ModelConfig) for name in each.adapters]
 
 
 def _target(model: serve.Application | Handle) -> tuple[str, ...]:
@@ -42,11 +49,14 @@ def _target(model: serve.Application | Handle) -> tuple[str, ...]:
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, models: Mapping[str, Handle], config: IngressConfig) -> None:
+    def __init__(
+        self, models: Mapping[str, Handle], config: IngressConfig, parents: Mapping[str, str]
+    ) -> None:
         patience = Patience(wait_s=config.wake_timeout_s)
         self._models = {name: RemoteModel(handle, patience) for name, handle in models.items()}
         self._survey = partial(overview, models)
         self._config = config
+        self._parents = parents
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return build_app(self._models, self._survey, self._config)
+        return build_app(self._models, self._survey, self._config, self._parents)

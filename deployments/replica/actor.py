@@ -16,6 +16,7 @@ from exserve.deployments.replica.model_files import download
 from exserve.deployments.replica.service import Fields, ModelService
 from exserve.engine.text.tokenizer import import_transformers_without_torch
 from exserve.errors import (
+    DeadEndError,
     DeadlineError,
     InvalidRequestError,
     ModelLoadError,
@@ -37,7 +38,7 @@ class ReplicaActor:
         config = await asyncio.to_thread(download, config, lambda: _enter_phase("downloading"))
         _enter_phase("loading")
         import_transformers_without_torch()
-        self._service = await ModelService.start(config)
+        self._service = await ModelService.start(config, lambda: _enter_phase("warming up"))
         self._was_called = False
         this_replica.describe = self._service.status
 
@@ -104,4 +105,6 @@ def _keep_to_own_gpu(config: ModelConfig) -> ModelConfig:
 def _is_not_refusal(record: logging.LogRecord) -> bool:
     """Serve would log each refusal's traceback, and a template's error may quote the prompt."""
     error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, InvalidRequestError | OverloadedError | DeadlineError)
+    return not isinstance(
+        error, InvalidRequestError | OverloadedError | DeadlineError | DeadEndError
+    )

@@ -60,11 +60,10 @@ class ReplicaDeployment:
 
     def _actor_options(self, config: ModelConfig) -> dict[str, Any]:
         options = {**config.ray_actor_options, **(self.overrides.get("ray_actor_options") or {})}
-        wants_gpu = config.device == "cuda" or (
+        if config.needs_gpu or (
             config.device == "auto" and (options.get("accelerator_type") or _has_gpu())
-        )
-        if wants_gpu:
-            options.setdefault("num_gpus", 1)
+        ):
+            options.setdefault("num_gpus", config.gpus_per_replica)
         share = options.get("num_gpus")
         if share and config.memory_fraction and config.memory_fraction > share:
             raise ConfigError(

@@ -21,6 +21,7 @@ from exserve.engine.protocol import (
     Ready,
     Report,
     Submit,
+    WarmingUp,
     frame,
 )
 from exserve.errors import ModelLoadError
@@ -59,10 +60,12 @@ class EngineProcess:
     def pid(self) -> int:
         return self._child.process.result().pid
 
-    async def open(self, message: Open) -> Ready:
+    async def open(self, message: Open, on_warm_up: Callable[[], object] = lambda: None) -> Ready:
         """Load the model, however long that takes."""
         self._writer.write(frame(message))
-        match await self._receive():
+        while isinstance(answer := await self._receive(), WarmingUp):
+            on_warm_up()
+        match answer:
             case Ready() as ready:
                 return ready
             case Failed(reason):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter, locate_adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.locate import locate
 from exserve.engine.text.codec import Codec
@@ -11,13 +12,18 @@ from exserve.errors import ModelLoadError
 
 
 def download(config: ModelConfig, on_download: Callable[[], object]) -> ModelConfig:
-    """The same config, with its model and its draft model named by folders on this node."""
+    """The same config, with its model, draft model and adapters named by folders on this node."""
     model = str(locate(config.model, on_download))
     speculation = config.speculation
     if speculation and speculation.draft_model:
         draft = str(locate(speculation.draft_model, on_download))
         speculation = speculation.model_copy(update={"draft_model": draft})
-    return config.model_copy(update={"model": model, "speculation": speculation})
+    adapters = {
+        name: str(locate_adapter(name, source, on_download))
+        for name, source in config.adapters.items()
+    }
+    folders = {"model": model, "speculation": speculation, "adapters": adapters}
+    return config.model_copy(update=folders)
 
 
 def read_model(config: ModelConfig) -> tuple[Checkpoint, Codec]:
@@ -28,6 +34,10 @@ def read_model(config: ModelConfig) -> tuple[Checkpoint, Codec]:
         allow_control_tokens=config.allow_control_tokens,
     )
     return checkpoint, codec
+
+
+def read_adapters(config: ModelConfig, checkpoint: Checkpoint) -> tuple[Adapter, ...]:
+    return tuple(Adapter.open(name, source, checkpoint) for name, source in config.adapters.items())
 
 
 def find_draft_model(config: ModelConfig, codec: Codec) -> Path | None:

@@ -1,4 +1,4 @@
-"""`Choice.record`: the checkpoint's fingerprint, then the finish reason once there is one."""
+"""`Choice.record`: a fingerprint of checkpoint and adapter, then any finish reason."""
 
 from dataclasses import replace
 from typing import get_args
@@ -27,5 +27,6 @@ def read_finish_reason(record: bytes, fingerprint: bytes) -> FinishReason | None
         if record == fingerprint + reason.encode():
             return reason
     raise InvalidRequestError(
-        "resume: the record is not from this checkpoint; send the request without it", "resume"
+        "resume: the record is not from this checkpoint and adapter; send the request without it",
+        "resume",
     )

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from copy import deepcopy
 from typing import Any, NamedTuple, Self, TypeVar
 
 from exserve.config import ModelConfig
@@ -13,15 +12,17 @@ from exserve.deployments.replica.admission import Admission, Order
 from exserve.deployments.replica.engine_process import EngineProcess
 from exserve.deployments.replica.mailbox import Mailbox
 from exserve.deployments.replica.meter import Meter
-from exserve.deployments.replica.model_files import find_draft_model, read_model
+from exserve.deployments.replica.model_files import find_draft_model, read_adapters, read_model
 from exserve.deployments.replica.pacer import Pacer
 from exserve.deployments.replica.threads import Threads
 from exserve.deployments.replica.waiting_room import WaitingRoom
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.jobs import Job, Load, Update
 from exserve.engine.protocol import Cancel, Open, Ready, Report, Submit
 from exserve.engine.text.codec import Codec
 from exserve.errors import (
+    DeadEndError,
     DeadlineError,
     ExserveError,
     GenerationError,
@@ -57,12 +58,13 @@ class ModelService:
         codec: Codec,
         engine: EngineProcess,
         ready: Ready,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self._config = config
         self._codec = codec
         self._engine = engine
         self._ready = ready
-        self._admission = Admission(codec, checkpoint, config, ready.context_len)
+        self._admission = Admission(codec, checkpoint, config, ready.context_len, adapters)
         self._threads = Threads()
         self._text_room = WaitingRoom(config.limits.max_waiting_requests)
         self._pacer = Pacer(config.max_chunks_per_s)
@@ -76,15 +78,19 @@ class ModelService:
         self._supervisor = asyncio.create_task(self._supervise())
 
     @classmethod
-    async def start(cls, config: ModelConfig) -> Self:
+    async def start(
+        cls, config: ModelConfig, on_warm_up: Callable[[], object] = lambda: None
+    ) -> Self:
         """Start an engine and load the model, or raise `ModelLoadError`."""
         # First, so that it imports torch while this process reads the tokenizer.
         engine = await EngineProcess.spawn(hide_gpus=config.device == "cpu")
         try:
             checkpoint, codec = await asyncio.to_thread(read_model, config)
             draft = await asyncio.to_thread(find_draft_model, config, codec)
-            ready = await engine.open(Open(checkpoint.folder, config, codec.vocabulary, draft))
-            return cls(config, checkpoint, codec, engine, ready)
+            adapters = await asyncio.to_thread(read_adapters, config, checkpoint)
+            order = Open(checkpoint.folder, config, codec.vocabulary, draft, adapters)
+            ready = await engine.open(order, on_warm_up)
+            return cls(config, checkpoint, codec, engine, ready, adapters)
         except BaseException:
             await engine.close()
             raise
@@ -132,7 +138,7 @@ class ModelService:
             num_drafted_tokens=load.num_drafted,
             num_accepted_tokens=load.num_accepted,
             engine_pid=self._engine.pid,
-            totals=deepcopy(self._totals),
+            totals=self._totals.copy(),
         )
 
     def check_health(self) -> None:
@@ -208,7 +214,8 @@ class ModelService:
 
     def _deliver(self, update: Update, held: _Held, now: float) -> None:
         if update.error is not None:
-            self._fail(held.mailbox, GenerationError(update.error))
+            kind = DeadEndError if update.is_dead_end else GenerationError
+            self._fail(held.mailbox, kind(update.error))
             return
         if update.start:
             self._waiting_room.leave(held.meter, 1)

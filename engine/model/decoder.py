@@ -1,15 +1,17 @@
 """The decoder: one definition for every architecture, device and set of kernels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.rope import Rope
 from exserve.engine.model.layer import Layer, load_norm
+from exserve.engine.model.lora import Loras, Selection
 from exserve.engine.model.rope import rotation_table
 from exserve.engine.model.weights import Weights
 from exserve.kernels.batch import Batch
@@ -20,17 +22,25 @@ from exserve.kernels.selection import Kernels
 
 class Decoder:
     def __init__(
-        self, architecture: Architecture, weights: Weights, kernels: Kernels, context_len: int
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        context_len: int,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self.architecture = architecture
         self.kernels = kernels
         self.device, self.dtype = weights.device, weights.dtype
+        self.has_adapters = bool(adapters)
+        loras = Loras(adapters, architecture, self.device, self.dtype)
         self._embedding = weights.dense("model.embed_tokens")
-        self._layers = list(_load_layers(architecture, weights, context_len))
+        self._layers = list(_load_layers(architecture, weights, loras, context_len))
         self._final_norm = load_norm(architecture, weights, "model.norm")
         # An EXL2 file has a head of its own even where its config says that the head is tied.
         has_head = weights.has("lm_head")
-        self._head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
+        head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
+        self._head = loras.attach(head, "lm_head")
 
     def new_cache(self, num_pages: int, device: torch.device | None = None) -> Tensor:
         """[layers, 2, pages, page size, ...]: what a token's entry holds is up to the kernels."""
@@ -47,6 +57,7 @@ class Decoder:
         `embeddings` replace the model's own, each from its place among the batch's tokens.
         """
         ops, shape, dtype = self.kernels, self.architecture, self.dtype
+        selection = None if batch.adapters is None else Selection(batch.adapters)
         delta, delta_norm = functional.embedding(batch.token_ids, self._embedding)[None], None
         if shape.embedding_scale != 1:
             delta *= shape.embedding_scale
@@ -57,22 +68,27 @@ class Decoder:
             x = ops.add_norm(
                 residual, delta, delta_norm, layer.attention_norm, layer.qkv.order, dtype
             )
-            x = ops.rotate_and_store(layer.qkv(x), layer.head_norm, layer.rotations, pages, batch)
+            x = layer.qkv(x, selection)
+            x = ops.rotate_and_store(x, layer.head_norm, layer.rotations, pages, batch)
             x = ops.attend(x, pages, batch, layer.scoring)
-            delta = layer.output(ops.reorder(x.flatten(1), layer.output.order))
+            delta = layer.output(ops.reorder(x.flatten(1), layer.output.order), selection)
             x = ops.add_norm(
                 residual, delta, layer.output_norm, layer.mlp_norm, layer.gate_up.order, dtype
             )
-            x = ops.activate(layer.gate_up(x), shape.activation, dtype)
-            delta, delta_norm = layer.down(x), layer.down_norm
+            x = ops.activate(layer.gate_up(x, selection), shape.activation, dtype)
+            delta, delta_norm = layer.down(x, selection), layer.down_norm
         return ops.add_norm(residual, delta, delta_norm, self._final_norm, self._head.order, dtype)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        parts, cap = self._head(hidden), self.architecture.logit_cap
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """`adapters` are those of `Batch`, for the tokens of `hidden`."""
+        selection = None if adapters is None else Selection(adapters)
+        parts, cap = self._head(hidden, selection), self.architecture.logit_cap
         return self.kernels.soft_cap(parts, cap) if cap else add_parts(parts)
 
 
-def _load_layers(shape: Architecture, weights: Weights, context_len: int) -> Iterator[Layer]:
+def _load_layers(
+    shape: Architecture, weights: Weights, loras: Loras, context_len: int
+) -> Iterator[Layer]:
     @cache
     def rotations(rope: Rope) -> Tensor:
         return rotation_table(rope, shape.head_size, context_len).to(weights.device)
@@ -82,4 +98,4 @@ def _load_layers(shape: Architecture, weights: Weights, context_len: int) -> Ite
         if (sliding := shape.sliding) and index in sliding.layers:
             rope, window = sliding.rope, sliding.window if sliding.window < context_len else None
         scoring = Scoring(shape.score_scale, shape.score_cap, window)
-        yield Layer.load(shape, weights, f"model.layers.{index}", rotations(rope), scoring)
+        yield Layer.load(shape, weights, loras, f"model.layers.{index}", rotations(rope), scoring)

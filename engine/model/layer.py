@@ -8,6 +8,7 @@ from torch import Tensor
 
 from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.names import FUSED, GATE_UP, QKV
+from exserve.engine.model.lora import Loras, Projection
 from exserve.engine.model.weights import Weights
 from exserve.kernels.linear import Linear
 from exserve.kernels.options import Norm, Scoring
@@ -16,36 +17,47 @@ from exserve.kernels.options import Norm, Scoring
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
+    qkv: Projection
     head_norm: Norm | None
     rotations: Tensor
     scoring: Scoring
-    output: Linear
+    output: Projection
     output_norm: Norm | None
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    gate_up: Projection
+    down: Projection
     down_norm: Norm | None
 
     @classmethod
     def load(
-        cls, shape: Architecture, weights: Weights, name: str, rotations: Tensor, scoring: Scoring
+        cls,
+        shape: Architecture,
+        weights: Weights,
+        loras: Loras,
+        name: str,
+        rotations: Tensor,
+        scoring: Scoring,
     ) -> Self:
         def norm(part: str) -> Norm:
             return load_norm(shape, weights, f"{name}.{part}_layernorm")
 
+        def alone(part: str) -> Projection:
+            return loras.attach(weights.linear(f"{name}.{part}"), f"{name}.{part}")
+
         has_four = shape.has_output_norms
-        down = weights.linear(f"{name}.mlp.down_proj")
+        qkv = weights.linear(*_modules(weights, name, QKV))
+        down = alone("mlp.down_proj")
+        gate_up = _gate_up(shape, weights, name, down.order)
         return cls(
             attention_norm=norm("input"),
-            qkv=weights.linear(*_modules(weights, name, QKV)),
+            qkv=loras.attach(qkv, *_apart(name, QKV)),
             head_norm=_head_norm(shape, weights, name) if shape.has_head_norms else None,
             rotations=rotations,
             scoring=scoring,
-            output=weights.linear(f"{name}.self_attn.o_proj"),
+            output=alone("self_attn.o_proj"),
             output_norm=norm("post_attention") if has_four else None,
             mlp_norm=norm("pre_feedforward" if has_four else "post_attention"),
-            gate_up=_gate_up(shape, weights, name, down.order),
+            gate_up=loras.attach(gate_up, *_apart(name, GATE_UP), outputs=down.order),
             down=down,
             down_norm=norm("post_feedforward") if has_four else None,
         )
@@ -76,4 +88,8 @@ def _gate_up(shape: Architecture, weights: Weights, layer: str, order: Tensor | 
 
 def _modules(weights: Weights, layer: str, group: tuple[str, ...]) -> list[str]:
     fused = f"{layer}.{FUSED[group]}"
-    return [fused] if weights.has(fused) else [f"{layer}.{name}" for name in group]
+    return [fused] if weights.has(fused) else _apart(layer, group)
+
+
+def _apart(layer: str, group: tuple[str, ...]) -> list[str]:
+    return [f"{layer}.{name}" for name in group]

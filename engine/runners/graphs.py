@@ -15,7 +15,9 @@ MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512)
 MAX_PREFILLS = 8
 
 
-def graph_shapes(capacity: Capacity, with_prefills: bool) -> list[Shape]:
+def graph_shapes(
+    capacity: Capacity, with_prefills: bool, with_adapters: bool = False
+) -> list[Shape]:
     """The shapes worth capturing, each before any larger one that would hold the same batch."""
     most_rows = capacity.max_batch_size
     sizes = [size for size in (*DECODE_SIZES, *range(32, most_rows, 16)) if size < most_rows]
@@ -26,6 +28,8 @@ def graph_shapes(capacity: Capacity, with_prefills: bool) -> list[Shape]:
             # Attention splits the keys of few decodes, so few and many get a graph each.
             for num_decodes in sorted({min(num_rows, 8), num_rows}):
                 shapes.append(Shape(size, num_rows, num_decodes, MAX_PREFILLS))
+    if with_adapters:  # Graphs of their own, so that steps without an adapter pay for none.
+        shapes += [shape._replace(has_adapters=True) for shape in shapes]
     return shapes
 
 

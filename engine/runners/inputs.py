@@ -22,12 +22,14 @@ class Shape(NamedTuple):
     num_rows: int
     num_decodes: int
     num_prefills: int
+    has_adapters: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:
         counts = [len(row.token_ids) for row in rows]
         num_decodes = counts.count(1)
-        return cls(sum(counts), len(rows), num_decodes, len(rows) - num_decodes)
+        has_adapters = any(row.adapter for row in rows)
+        return cls(sum(counts), len(rows), num_decodes, len(rows) - num_decodes, has_adapters)
 
     def holds(self, other: Self) -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
@@ -41,9 +43,10 @@ class Inputs:
         self._table_width = -(-capacity.context_len // capacity.page_size)
         max_rows = capacity.max_batch_size
         max_tokens = max_rows + capacity.chunk_size
-        sizes = [max_tokens] * 3 + [max_rows + 1, max_rows, max_rows * self._table_width]
+        sizes = [max_tokens] * 4 + [max_rows + 1, max_rows, max_rows * self._table_width]
         bounds = [0, *accumulate(-(-size // 4) * 4 for size in sizes)]  # 16-byte aligned
-        self._fields = [slice(*pair) for pair in pairwise(bounds)]
+        # The adapters come first, so that the upload of a step without any can start after them.
+        self._adapters, *self._fields = [slice(*pair) for pair in pairwise(bounds)]
         self._host = np.zeros(bounds[-1], np.int32)
         self._buffer = torch.zeros(bounds[-1], dtype=torch.int32, device=device)
         self.drawn_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
@@ -75,8 +78,12 @@ class Inputs:
         token_ids[padding], positions[padding], slots[padding] = 0, 0, PADDING_SLOT
         row_starts[num_rows + 1 :], lengths[num_rows:] = num_tokens, 0
 
-        end = self._fields[-1].start + table.size
-        self._buffer[:end] = upload(self._host[:end], self._buffer.device)
+        start, end, adapters = self._adapters.stop, self._fields[-1].start + table.size, None
+        if shape.has_adapters:
+            start, adapters = 0, self._buffer[: shape.num_tokens]
+            self._host[:num_tokens] = np.array([row.adapter for row in rows], np.int32)[owners]
+            self._host[padding] = 0
+        self._buffer[start:end] = upload(self._host[start:end], self._buffer.device)
         views = [self._buffer[field] for field in self._fields]
         return Batch(
             token_ids=self._resolve(views[0][: shape.num_tokens]),
@@ -89,6 +96,7 @@ class Inputs:
             num_prefills=shape.num_prefills,
             max_row_tokens=int(counts.max(initial=0)),
             max_length=int(lengths.max()),
+            adapters=adapters,
         )
 
     def _resolve(self, token_ids: Tensor) -> Tensor:

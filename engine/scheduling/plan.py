@@ -30,6 +30,8 @@ class Row(NamedTuple):
     """Vectors that replace the embeddings of the row's tokens, each run after its offset."""
     draft_ids: tuple[int, ...] = ()
     """Guesses that the row takes for granted; the last is its token. See `Plan.rows`."""
+    adapter: int = 0
+    """0 for none, or else 1 more than its place in the model's config."""
 
     @property
     def end(self) -> int:

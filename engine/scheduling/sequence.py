@@ -70,7 +70,7 @@ class Sequence:
         token_ids = self.token_ids[start:end]
         if self.pending_draw is not None and end > len(self.token_ids):
             token_ids.append(~self.pending_draw)
-        row = Row(self.job.id, start, token_ids, tuple(self.table.pages))
+        row = Row(self.job.id, start, token_ids, tuple(self.table.pages), adapter=self.job.adapter)
         if self.num_scored == self._num_to_score:
             return row
         self.num_scored = min(end, self._num_to_score)

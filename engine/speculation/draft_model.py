@@ -50,4 +50,5 @@ class DraftModel:
             resumed_ids=tuple(sequence.token_ids[len(sequence.job.prompt_ids) :]),
             num_top_logprobs=None,
             score_prompt=False,
+            adapter=0,
         )

@@ -130,8 +130,8 @@ def _draft_rows(sequence: Sequence, draft_ids: list[int]) -> list[Row]:
     start, table = sequence.num_computed, sequence.table
     if not table.grow(start + len(draft_ids)):
         return []
-    pages = tuple(table.pages)
+    job, pages, ids = sequence.job, tuple(table.pages), tuple(draft_ids)
     return [
-        Row(sequence.job.id, start + i, (token_id,), pages, draft_ids=tuple(draft_ids[: i + 1]))
-        for i, token_id in enumerate(draft_ids)
+        Row(job.id, start + i, (token_id,), pages, draft_ids=ids[: i + 1], adapter=job.adapter)
+        for i, token_id in enumerate(ids)
     ]

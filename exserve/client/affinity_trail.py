@@ -32,7 +32,7 @@ Piece = str | bytes | Sequence[Any]
 @dataclass(frozen=True)
 class Trail:
     marks: Sequence[int]
-    """One for the salt and the tools, then one for each block, with all that precedes it."""
+    """One for the salt, adapter and tools, then one for each block, with all that precedes it."""
     size: int
     first_key: int
     """The index of the first mark that is worth following. Shorter prefixes are cheap."""
@@ -57,6 +57,7 @@ def read_trail(request: object) -> Trail | None:
 
 def _read(request: object) -> Trail:
     root = _hash(_piece(_field(request, "cache_salt")), 0)
+    root = _hash(_piece(_field(request, "adapter")), root)
     for tool in _items(_field(request, "tools"))[:_MAX_TOOLS]:
         root = _hash(_piece(_field(tool, "function")), root)
     seed = _field(request, "seed")

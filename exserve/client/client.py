@@ -27,13 +27,17 @@ class Client:
     """Calls one model, from any thread or event loop. Picklable.
 
     `handle` is that of a `ModelReplica`. The fields of each call are those of `Request`, and
-    `tenant` stands for a request that names none. The other options are the fields of `Patience`.
+    `adapter` and `tenant` stand for a request that names none. The other options are the fields
+    of `Patience`.
     """
 
-    def __init__(self, handle: Handle, *, tenant: str = "", **patience: Any) -> None:
+    def __init__(
+        self, handle: Handle, *, adapter: str | None = None, tenant: str = "", **patience: Any
+    ) -> None:
         self.deployment_name = handle.deployment_name
         self.app_name = handle.app_name
-        self.tenant = Request.parse({"prompt": "", "tenant": tenant}).tenant
+        defaults = Request.parse({"prompt": "", "adapter": adapter, "tenant": tenant})
+        self.adapter, self.tenant = defaults.adapter, defaults.tenant
         self.patience = Patience(**patience)
 
     def __repr__(self) -> str:
@@ -75,7 +79,7 @@ class Client:
     @property
     def _model(self) -> RemoteModel:
         model = _shared_model(connect_controller(), self.deployment_name, self.app_name)
-        return model.with_patience(self.patience)
+        return model.with_patience(self.patience).with_adapter(self.adapter)
 
     def _request(self, base: Fields, fields: Mapping[str, Any]) -> Request:
         request = _parse(Request, base, fields)
@@ -85,11 +89,17 @@ class Client:
 
 
 def connect(
-    name: str, *, app_name: str = DEFAULT_APP_NAME, tenant: str = "", **patience: Any
+    name: str,
+    *,
+    app_name: str = DEFAULT_APP_NAME,
+    adapter: str | None = None,
+    tenant: str = "",
+    **patience: Any,
 ) -> Client:
     """A client of the model served as `name`. Joins the running Ray cluster if need be."""
     background.run(require_model(connect_controller(), name, app_name))
-    return Client(Handle(deployment_name(name), app_name), tenant=tenant, **patience)
+    handle = Handle(deployment_name(name), app_name)
+    return Client(handle, adapter=adapter, tenant=tenant, **patience)
 
 
 @cache

@@ -83,7 +83,7 @@ class Failover:
                 if not self._is_accepted:
                     raise
                 raise UnavailableError(
-                    "the replica died, and the next one has another checkpoint or other limits; "
+                    "the replica died, and the next one has another checkpoint, adapter or limits; "
                     "send the request again"
                 ) from error
             except UnavailableError as error:

@@ -30,12 +30,19 @@ class RemoteModel:
     def __init__(self, handle: Handle, patience: Patience | None = None) -> None:
         self._replicas: failover.Replicas = Link(handle)
         self._patience = patience or Patience()
+        self._adapter: str | None = None
         self._lines: WeakValueDictionary[tuple[str, int], Line] = WeakValueDictionary()
 
     def with_patience(self, patience: Patience) -> Self:
         """The same model, by the same router."""
         other = copy(self)
         other._patience = patience
+        return other
+
+    def with_adapter(self, adapter: str | None) -> Self:
+        """The same again, with an adapter for the requests that name none."""
+        other = copy(self)
+        other._adapter = adapter
         return other
 
     async def open(self, request: Request) -> ChunkStream:
@@ -70,6 +77,8 @@ class RemoteModel:
         return await failover.call(self._replicas, self._patience, method, *args)
 
     async def _stream(self, request: Request, *, whole: bool) -> AsyncGenerator[Chunk, None]:
+        if self._adapter and request.adapter is None:
+            request = request.model_copy(update={"adapter": self._adapter})
         line = None
         if self._patience.wait_for_room:
             line = self._lines.setdefault((request.tenant, request.priority), Line())

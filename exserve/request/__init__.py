@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from exserve.request.constraints import ConstraintFields
 from exserve.request.prompt import Message, Prompt
 from exserve.request.sampling import SamplingFields
 from exserve.request.tools import ToolFields
-from exserve.request.values import Many, Pattern, Text, TokenId, listed
+from exserve.request.values import AnyCase, Count, Many, Patterns, Text, TokenId
 from exserve.validation import Schema
 
 __all__ = ["Message", "Prompt", "Request", "Resume", "TokenId"]
@@ -25,18 +25,20 @@ class Resume(Schema):
 class Request(ToolFields, ConstraintFields, SamplingFields, Prompt):
     """A prompt, and how to continue it."""
 
+    adapter: Text | None = None
+    """One of the model's `adapters`, or "" for none. Left out, it is the client's."""
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     n: Annotated[int, Field(ge=1)] = 1
 
-    stop: Annotated[Many[Pattern], BeforeValidator(listed)] = Field(default_factory=list)
+    stop: Patterns = Field(default_factory=list)
     stop_token_ids: Many[TokenId] = Field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    truncation: Literal["auto", "disabled"] = "disabled"
+    truncation: AnyCase[Literal["auto", "disabled"]] = "disabled"
     """Whether a chat that is too long loses its oldest turns, or is refused."""
 
-    logprobs: Annotated[StrictInt, Field(ge=0)] | None = None
+    logprobs: Count | None = None
     """Report each token's log-probability, with this many of the likeliest tokens."""
     echo: bool = False
     """Report the prompt too, with its log-probabilities if `logprobs` is set."""

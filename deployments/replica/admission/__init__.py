@@ -3,16 +3,18 @@
 import hashlib
 import itertools
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from exserve.config import ModelConfig
+from exserve.deployments.replica.admission.adapters import Adapters
 from exserve.deployments.replica.admission.forms import Form, Forms
 from exserve.deployments.replica.admission.grammars import Grammars
 from exserve.deployments.replica.admission.limits import check_ids, check_limits
 from exserve.deployments.replica.admission.prompts import Encoded, Prompts
 from exserve.deployments.replica.admission.steering import Steerer
 from exserve.deployments.replica.records import read_finish_reason
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.jobs import Job
 from exserve.engine.text.codec import Codec
@@ -40,11 +42,16 @@ class Admission:
     """It may read files when it is made. Threads can share it."""
 
     def __init__(
-        self, codec: Codec, checkpoint: Checkpoint, config: ModelConfig, context_len: int
+        self,
+        codec: Codec,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        context_len: int,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self._limits = limits = config.limits
         self._context_len = context_len
-        self._fingerprint = checkpoint.fingerprint
+        self._adapters = Adapters(checkpoint, adapters)
         # Either may be the larger: heads are padded, and tokenizers gain tokens after training.
         self._vocab_size = min(len(codec.vocabulary), checkpoint.architecture.vocab_size)
         eos_ids = checkpoint.eos_ids | codec.eos_ids
@@ -57,6 +64,7 @@ class Admission:
     def admit(self, request: Request) -> Order:
         """Raises `InvalidRequestError`. It tokenizes, so keep it off the event loop."""
         check_limits(request, self._limits)
+        adapter = self._adapters.choose(request.adapter)
         check_ids(request.logit_bias, "logit_bias", self._vocab_size)
         check_ids(request.stop_token_ids, "stop_token_ids", self._vocab_size)
         prompt = self.prompts.encode(request)
@@ -76,15 +84,16 @@ class Admission:
             min_tokens=min(request.min_tokens, max_tokens),
             stop_ids=stop_ids,
             num_top_logprobs=request.logprobs,
-            salt=_salt(request),
+            salt=_salt(request, adapter.digest),
             processors=steering.processors + form.processors,
             embeddings=prompt.embeddings,
             tenant=request.tenant,
             priority=request.priority,
+            adapter=adapter.number,
         )
         jobs = self._make_choices(request, pattern)
-        ended = self._resume(request, jobs)
-        return Order(request, tuple(jobs), ended, self._fingerprint, prompt, form, steering.healed)
+        ended = self._resume(request, jobs, adapter.record)
+        return Order(request, tuple(jobs), ended, adapter.record, prompt, form, steering.healed)
 
     def _stop_ids(self, request: Request) -> frozenset[int]:
         eos_ids = frozenset() if request.ignore_eos else self._eos_ids
@@ -108,7 +117,7 @@ class Admission:
             for index in range(request.n)
         ]
 
-    def _resume(self, request: Request, jobs: list[Job]) -> dict[int, FinishReason]:
+    def _resume(self, request: Request, jobs: list[Job], record: bytes) -> dict[int, FinishReason]:
         """Give the jobs their earlier output, and return those that have nothing left to do."""
         indices = [point.index for point in request.resume]
         if len(set(indices)) < len(indices) or max(indices, default=0) >= request.n:
@@ -117,7 +126,7 @@ class Admission:
             )
         ended: dict[int, FinishReason] = {}
         for point in request.resume:
-            reason = read_finish_reason(point.record, self._fingerprint)
+            reason = read_finish_reason(point.record, record)
             job, ids = jobs[point.index], point.token_ids
             check_ids(ids, "resume", self._vocab_size)
             has_stop_id = not job.stop_ids.isdisjoint(ids[:-1] if reason else ids)
@@ -141,6 +150,8 @@ def _choice_seed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
 
 
-def _salt(request: Request) -> bytes:
-    # Hashed, since the engine hashes it again for every page.
-    return hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
+def _salt(request: Request, adapter_digest: bytes) -> bytes:
+    if not (request.cache_salt or adapter_digest):
+        return b""
+    # Hashed to one length, so that no caller's salt can pass for an adapter's digest.
+    return hashlib.sha256(request.cache_salt.encode()).digest() + adapter_digest

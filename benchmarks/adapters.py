@@ -1,0 +1,100 @@
+"""What LoRA adapters cost, on the throughput workload."""
+
+import argparse
+import gc
+import json
+import random
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.comparing import medians, random_jobs, tokens_per_s
+from benchmarks.machine import describe_machine
+from benchmarks.markdown import heading, table
+from benchmarks.options import positive
+from benchmarks.synthetic import synthetic_model
+from benchmarks.workload import Workload
+from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter, module_shapes
+from exserve.engine.checkpoint.adapter_config import CONFIG_NAME, WEIGHTS_NAME
+from exserve.engine.checkpoint.architecture import Architecture
+from exserve.engine.checkpoint.folder import Checkpoint
+from exserve.engine.checkpoint.locate import locate
+from exserve.engine.generator import Generator
+from exserve.engine.loading import load_generator
+
+_TOKENS_PER_STREAM = 1024
+"""Enough cache for the workload, and little enough that two models fit on one card."""
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    checkpoint = Checkpoint.open(locate(options.model) if options.model else synthetic_model(32))
+    vocab_size, most = checkpoint.architecture.vocab_size, max(options.streams)
+    sizes = {"max_batch_size": most, "cache_tokens": most * _TOKENS_PER_STREAM}
+    config = ModelConfig.parse({"model": str(checkpoint.folder), **sizes})
+    load = partial(load_generator, checkpoint, config, [b""] * vocab_size)
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, str(index)) for index in range(options.adapters)]
+        adapters = [_random_adapter(folder, checkpoint, options.rank) for folder in folders]
+        plain, adapted = load(), load(adapters=adapters)
+    gc.freeze()  # As in the engine process.
+    rng = random.Random(0)
+
+    def play(generator: Generator, workload: Workload, is_mixed: bool) -> float:
+        jobs = []
+        for index, job in enumerate(random_jobs(workload, rng, vocab_size)):
+            number = 1 + index % len(adapters) if is_mixed else 0
+            salt = adapters[number - 1].digest if number else b""
+            jobs.append(replace(job, id=rng.getrandbits(63), adapter=number, salt=salt))
+        return tokens_per_s(generator, jobs)
+
+    loaded, rows = f"{len(adapters)} of rank {options.rank}", []
+    for workload in map(Workload, options.streams):
+        rounds = {
+            "none": partial(play, plain, workload, False),
+            f"{loaded}, unused": partial(play, adapted, workload, False),
+            f"{loaded}, mixed": partial(play, adapted, workload, True),
+        }
+        rates = medians(rounds, options.repeats)
+        rows += [
+            [str(workload), name, f"{rate:,.0f}", f"{rate / rates['none']:.3f}"]
+            for name, rate in rates.items()
+        ]
+    print(heading(options.model or "random 8B", describe_machine()), end="\n\n")
+    print(table(["Workload", "Adapters", "Tokens/s", "Ratio"], rows))
+
+
+def _random_adapter(folder: Path, base: Checkpoint, rank: int) -> Adapter:
+    """For every projection of every layer."""
+    if not isinstance(base.architecture, Architecture):
+        raise SystemExit("Adapters need the native runner; name a model that it serves.")
+    tensors = {
+        f"base_model.model.{module}.lora_{side}.weight": (torch.randn(shape) / 100).half()
+        for module, (num_outputs, num_inputs) in module_shapes(base.architecture).items()
+        for side, shape in (("A", (rank, num_inputs)), ("B", (num_outputs, rank)))
+        if module != "lm_head"
+    }
+    folder.mkdir()
+    save_file(tensors, folder / WEIGHTS_NAME)
+    (folder / CONFIG_NAME).write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    return Adapter.open(folder.name, folder, base)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks.adapters", description=__doc__)
+    add = parser.add_argument
+    add("--model", help="a folder or hub id, in place of the random 8B model")
+    add("--adapters", type=positive, default=4, help="default: 4")
+    add("--rank", type=positive, default=16, help="default: 16")
+    add("--streams", type=positive, nargs="+", default=[1, 64], help="default: 1 64")
+    add("--repeats", type=positive, default=2, help="default: 2")
+    return parser
+
+
+if __name__ == "__main__":
+    main()
