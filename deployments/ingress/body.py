@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +21,18 @@ T = TypeVar("T")
 _MAX_INLINE_BYTES = 2**16
 _TOKEN_FIELDS = ("prompt", "tokens")
 """These may hold millions of ids, which cost little to check and to send on."""
+
+_GZIP_START = b"\x1f\x8b"
+_NUM_SHOWN_BYTES = 16
+_CURES = {
+    r"\s*\Z": "it is empty, so send a JSON object",
+    r"\s*```": "leave out the code fence around it",
+    r"@": "to send a file, give curl -d @FILE, and not --data-raw",
+    r"'|\s*\{\s*(\w|\\)": "check how the shell quotes it, or put it in a file for curl -d @FILE",
+    r"\s*\{\s*['\u201c]": 'JSON has only straight double quotes, as in {"n": 1}',
+    r"\w+=|--\S+\r\n": "send a JSON object, and not a form",
+}
+"""By how the body starts."""
 
 
 async def read_body(http: HttpRequest, config: IngressConfig, parse: Callable[[Json], T]) -> T:
@@ -53,11 +66,13 @@ def _load(raw: bytearray, config: IngressConfig) -> Json:
         # Unlike `json.loads`, this refuses lone surrogates and bounds its own recursion.
         body = from_json(text, allow_inf_nan=False)
     except UnicodeDecodeError as error:
+        cure = "send it without gzip" if raw.startswith(_GZIP_START) else "send JSON in UTF-8"
         raise InvalidRequestError(
-            f"the body is not valid text at byte {error.start}; send JSON in UTF-8"
+            f"the body is not valid text at byte {error.start}; {cure}"
         ) from None
     except ValueError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        reason = _explain(text, str(error))
+        raise InvalidRequestError(f"the body is not valid JSON: {reason}") from None
     if not isinstance(body, dict):
         raise InvalidRequestError("the body should be a JSON object")
 
@@ -68,6 +83,20 @@ def _load(raw: bytearray, config: IngressConfig) -> Json:
         if num_values > config.max_json_values:
             raise _refusal(name, f"takes the body past {config.max_json_values:,} JSON values")
     return body
+
+
+def _explain(text: str, complaint: str) -> str:
+    """The parser's complaint, with the text at fault and, for a common slip, its cure."""
+    if place := re.search(r"at line (\d+) column (\d+)$", complaint):
+        row, column = map(int, place.groups())
+        line = text.split("\n", row)[row - 1].encode()  # The parser counts bytes.
+        near = line[max(column - _NUM_SHOWN_BYTES, 0) : column + _NUM_SHOWN_BYTES]
+        if shown := near.decode(errors="ignore").strip():
+            complaint += f", near {quoted(shown)}"
+    if complaint.startswith("control character"):
+        return rf"{complaint}; in a string, write a line break as \n and a tab as \t"
+    cures = (cure for start, cure in _CURES.items() if re.match(start, text[:100]))
+    return "; ".join([complaint, *cures])
 
 
 def _measure(name: str, value: Any, max_depth: int) -> int:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from exserve.request.values import Many, Text, encodable
+from exserve.request.values import AnyCase, Many, Text, encodable
 from exserve.validation import Schema
 
 _ANY_OBJECT = {"type": "object"}
@@ -46,7 +46,9 @@ def _format(value: Any) -> Any:
     return {"type": "json_schema", "json_schema": {"schema": value}} if _is_model(value) else value
 
 
-JsonSchema = Annotated[dict[str, Any] | str, PlainValidator(_schema)]
+JsonSchema = Annotated[
+    dict[str, Any] | str, PlainValidator(_schema, json_schema_input_type=dict[str, Any] | str)
+]
 Choices = Annotated[Many[Text], Field(min_length=1)]
 
 
@@ -64,7 +66,7 @@ class NamedSchema(Schema):
 class ResponseFormat(Schema):
     """OpenAI's `response_format`."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: AnyCase[Literal["text", "json_object", "json_schema"]] = "text"
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
@@ -120,6 +122,8 @@ class StructuredOutputs(Schema):
 
 class ConstraintFields(Schema):
     """At most one constrains the answer. An empty string, as TabbyAPI's clients send, is none."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     response_format: Annotated[ResponseFormat, BeforeValidator(_format)] | None = None
     structured_outputs: StructuredOutputs | None = None

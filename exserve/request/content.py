@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from exserve.request.tensors import Tensor
-from exserve.request.values import encodable
+from exserve.request.values import encodable, lowered
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _write_embeds(embeds: Embeds) -> str | dict[str, str]:
 
 def _read_part(part: Any) -> Part:
     if isinstance(part, Mapping):
-        kind, data, name = part.get("type"), part.get("data"), part.get("name")
+        kind, data, name = lowered(part.get("type")), part.get("data"), part.get("name")
         if kind == "text" and isinstance(part.get("text"), str):
             return encodable(part["text"])
         if kind == "prompt_embeds" and data is None and isinstance(name, str):
@@ -81,8 +81,26 @@ def _write_content(content: str | tuple[Part, ...]) -> str | list[dict[str, str]
     return content if isinstance(content, str) else list(map(_write_part, content))
 
 
-PromptEmbeds = Annotated[Embeds, PlainValidator(_read_embeds), PlainSerializer(_write_embeds)]
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+_STRING = {"type": "string"}
+_FILE = {**_STRING, "contentEncoding": "base64", "description": "One tensor, as safetensors."}
+_EMBEDS = {"anyOf": [_FILE, _object(name=_STRING)]}
+_PARTS = [
+    _object(type={"const": "text"}, text=_STRING),
+    _object(type={"const": "prompt_embeds"}, data=_EMBEDS),
+    _object(type={"const": "prompt_embeds"}, name=_STRING),
+]
+
+PromptEmbeds = Annotated[
+    Embeds, PlainValidator(_read_embeds), PlainSerializer(_write_embeds), WithJsonSchema(_EMBEDS)
+]
 Content = Annotated[
-    str | tuple[Part, ...], PlainValidator(_read_content), PlainSerializer(_write_content)
+    str | tuple[Part, ...],
+    PlainValidator(_read_content),
+    PlainSerializer(_write_content),
+    WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": {"anyOf": _PARTS}}]}),
 ]
 """A string, unless some of the parts are embeddings."""

@@ -15,7 +15,7 @@ from pydantic import (
 
 from exserve.errors import InvalidRequestError
 from exserve.request.content import Content, Embeds, PromptEmbeds
-from exserve.request.values import Many, Text, encodable
+from exserve.request.values import AnyCase, Many, Text, encodable
 from exserve.validation import Schema, first_problem
 
 
@@ -33,7 +33,7 @@ class Message(Schema):
     # Clients send back the replies they were given, with whatever fields those had.
     model_config = ConfigDict(extra="ignore")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: AnyCase[Literal["system", "developer", "user", "assistant", "tool"]]
     content: Content = ""
     name: Text | None = None
     reasoning_content: Text | None = None
@@ -56,6 +56,8 @@ class Message(Schema):
 
 class Prompt(Schema):
     """A raw prompt, or a chat for the model's template to render."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
     prompt: Annotated[str | list[int], PlainValidator(_text_or_ids)] | None = None
     messages: Annotated[Many[Message], Field(min_length=1)] | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from exserve.request.values import Many, Pattern, TokenId, listed
+from exserve.request.values import Many, Pattern, Patterns, TokenId
 from exserve.validation import Schema
 
 _MAX_SPELT_LENGTH = 2**17
@@ -40,8 +40,18 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[float, Field(ge=0, le=100)]
 Range = Annotated[int, Field(ge=-1, lt=2**31)]
 """A number of the latest tokens. Both 0 and -1 stand for all."""
-TokenIds = Annotated[Many[TokenId], BeforeValidator(_split_ids)]
-Patterns = Annotated[Many[Pattern], BeforeValidator(lambda value: listed(value or []))]
+TokenIds = Annotated[
+    Many[TokenId], BeforeValidator(_split_ids, json_schema_input_type=list[TokenId] | str)
+]
+Breakers = Annotated[
+    Many[Pattern], BeforeValidator(_parse_strings, json_schema_input_type=list[Pattern] | str)
+]
+Bans = Annotated[Patterns, BeforeValidator(lambda value: value or [])]
+Biases = Annotated[
+    dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(lambda value: {} if value == [] else value),  # PHP and Lua write {} so.
+    Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}}),
+]
 
 
 class SamplingFields(Schema):
@@ -49,9 +59,7 @@ class SamplingFields(Schema):
 
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
 
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default_factory=dict
-    )
+    logit_bias: Biases = Field(default_factory=dict)
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
@@ -61,14 +69,12 @@ class SamplingFields(Schema):
     dry_base: Amount = 1.75
     dry_allowed_length: Annotated[int, Field(ge=0, le=20)] = 2
     dry_range: Range = 0
-    dry_sequence_breakers: Annotated[Many[Pattern], BeforeValidator(_parse_strings)] = Field(
-        default_factory=list
-    )
+    dry_sequence_breakers: Breakers = Field(default_factory=list)
 
     banned_tokens: TokenIds = Field(default_factory=list)
     allowed_tokens: TokenIds = Field(default_factory=list)
-    bad_words: Patterns = Field(default_factory=list)
-    banned_strings: Patterns = Field(default_factory=list)
+    bad_words: Bans = Field(default_factory=list)
+    banned_strings: Bans = Field(default_factory=list)
     token_healing: bool = False
 
     temperature: Amount = 1.0

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter, ValidationInfo, field_validator
 
-from exserve.request.values import Many
+from exserve.request.values import Many, lowered
 from exserve.validation import Schema
 
 
@@ -34,6 +34,7 @@ class Tool(Schema):
 
 
 _TOOLS = TypeAdapter(Many[Tool])
+_ModeOrTool = Literal["auto", "none", "required"] | Tool
 
 
 def read_functions(tools: list[dict[str, Any]] | None) -> list[Function]:
@@ -41,8 +42,8 @@ def read_functions(tools: list[dict[str, Any]] | None) -> list[Function]:
 
 
 def _mode_or_tool(choice: Any) -> Any:
-    if choice in ("auto", "none", "required"):
-        return choice
+    if (mode := lowered(choice)) in ("auto", "none", "required"):
+        return mode
     if isinstance(choice, dict | Tool):
         return Tool.model_validate(choice)
     raise ValueError(
@@ -54,7 +55,7 @@ class ToolFields(Schema):
     """Mixed in after `Prompt`, which has `tools`."""
 
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | Tool, PlainValidator(_mode_or_tool)
+        _ModeOrTool, PlainValidator(_mode_or_tool, json_schema_input_type=_ModeOrTool)
     ] = "auto"
     parallel_tool_calls: bool = True
 

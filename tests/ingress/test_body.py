@@ -1,4 +1,5 @@
 import copy
+import gzip
 import itertools
 import json
 import random
@@ -14,9 +15,23 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize(
     ("raw", "complaint"),
     [
-        (b"", "not valid JSON"),
+        (b"", "it is empty"),
+        (b"\r\n", "it is empty"),
+        (b'```json\n{"prompt": "a"}\n```', "code fence"),
+        (b"@body.json", "-d @FILE"),
+        (b"'{prompt:", "how the shell quotes it"),
+        (b"{prompt: a}", "how the shell quotes it"),
+        (rb"{\"prompt\": \"a\"}", "how the shell quotes it"),
+        (b"{'prompt': 'a'}", "double quotes"),
+        ("{\u201cprompt\u201d: 1}".encode(), "double quotes"),
+        (b'{"prompt": "a\nb"}', r"a line break as \n"),
+        (
+            '{"prompt": "猫猫猫猫猫猫猫猫",\n"user": "猫猫猫猫猫猫猫猫", "echo": True}'.encode(),
+            "True}",
+        ),
+        (gzip.compress(b'{"prompt": "a"}', mtime=0), "without gzip"),
         (b'{"prompt": "a",}', "line 1 column 16"),
-        (b"prompt=a", "not valid JSON"),
+        (b"prompt=a", "not a form"),
         (b'["a"]', "JSON object"),
         (b"null", "JSON object"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
@@ -45,6 +60,41 @@ async def test_a_byte_order_mark_and_curls_content_type_are_fine(encoding):
     form = {"content-type": "application/x-www-form-urlencoded"}
     await app.post(COMPLETIONS, '{"prompt": "猫 \\ud83e\\udd89"}'.encode(encoding), headers=form)
     assert app.model.requests[0].prompt == "猫 🦉"
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "clean"),
+    [
+        (COMPLETIONS, {"max_tokens": "12", "top_p": "0.5"}, {"max_tokens": 12, "top_p": 0.5}),
+        (COMPLETIONS, {"max_tokens": 12.0, "logprobs": "1"}, {"max_tokens": 12, "logprobs": 1}),
+        (COMPLETIONS, {"stop_token_ids": ["2", 3.0]}, {"stop_token_ids": [2, 3]}),
+        (COMPLETIONS, {"stop": "a", "echo": "True"}, {"stop": ["a"], "echo": True}),
+        (COMPLETIONS, {"logprobs": True}, {"logprobs": 0}),
+        (COMPLETIONS, {"logprobs": False, "logit_bias": [], "stream_options": {}}, {}),
+        (CHAT, {"logprobs": 1, "top_logprobs": 2.0}, {"logprobs": True, "top_logprobs": 2}),
+        (CHAT, {"top_logprobs": "0"}, {}),
+        (
+            CHAT,
+            {"tool_choice": "None", "truncation": "AUTO", "response_format": {"type": "Text"}},
+            {"tool_choice": "none", "truncation": "auto", "response_format": {"type": "text"}},
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "User", "content": [{"type": "Text", "text": "Hello"}]}]},
+            {},
+        ),
+    ],
+)
+async def test_a_body_as_people_write_it_reads_like_a_clean_one(path, sent, clean):
+    app, base = App(), HELLO if path == CHAT else {"prompt": "a"}
+    for extra in sent, clean:
+        assert (await app.post(path, base | extra)).status == 200
+    assert app.model.requests[0] == app.model.requests[1]
+
+
+async def test_true_is_not_taken_for_a_token_id():
+    answer = await App().post(COMPLETIONS, {"prompt": "a", "stop_token_ids": [True]})
+    assert (answer.status, answer.error["param"]) == (400, "stop_token_ids.0")
 
 
 async def test_depth_counts_containers_and_not_brackets_in_strings():
