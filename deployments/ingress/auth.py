@@ -23,7 +23,7 @@ SUBPROTOCOL = "exserve"
 """A browser can set no header on a WebSocket but its subprotocols. It offers this one, for the
 server to pick, and the key as another."""
 _KEY_PREFIX = f"{SUBPROTOCOL}.key."
-_OPEN_PATHS = ("/health", "/", "")
+OPEN_PATHS = ("/health",)
 
 _WRONG_ORIGIN = Failure(
     403,
@@ -97,7 +97,7 @@ def _is_open(scope: Scope) -> bool:
     if scope["type"] == "lifespan":
         return True
     path = scope["path"].removeprefix(scope.get("root_path", ""))
-    return scope.get("method") in ("GET", "HEAD") and path in _OPEN_PATHS
+    return scope.get("method") in ("GET", "HEAD") and path in OPEN_PATHS
 
 
 def _offered_key(scope: Scope) -> bytes:

@@ -15,7 +15,7 @@ from exserve.validation import Schema, first_problem
 
 S = TypeVar("S", bound=Schema)
 
-_ALIASES = {
+ALIASES = {
     "max_completion_tokens": "max_tokens",
     # vLLM's
     "guided_json": "json_schema",
@@ -51,19 +51,23 @@ class StreamOptions(Schema):
 class Target(Schema):
     """The model that a body names."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     model: str | None = None
+    """A name from /v1/models. It may be left out if only one model is served."""
 
 
 class Delivery(Target):
     """Who answers, and how the answer travels."""
 
     stream: bool = False
+    """Whether the reply comes as server-sent events."""
     stream_options: StreamOptions = StreamOptions()
 
 
 GENERATION_FIELDS = frozenset(
-    {*Request.model_fields, *Delivery.model_fields, *_ALIASES}
-    - {*Prompt.model_fields, "resume", "tenant"}
+    {*Request.model_fields, *Delivery.model_fields, *ALIASES}
+    - {*Prompt.model_fields, "adapter", "resume", "tenant"}
 )
 
 
@@ -97,7 +101,7 @@ def take(schema: type[S], fields: Json) -> S:
 def resolve_aliases(fields: Json) -> dict[str, str]:
     """Rename fields to the names that `Request` uses, and return the user's spellings."""
     spellings: dict[str, str] = {}
-    for alias, name in _ALIASES.items():
+    for alias, name in ALIASES.items():
         if alias in fields:
             value = fields.pop(alias)
             if fields.setdefault(name, value) != value:

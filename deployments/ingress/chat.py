@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from pydantic import ConfigDict
+
 from exserve.deployments.ingress.calls import (
     GENERATION_FIELDS,
     Call,
@@ -16,19 +18,34 @@ from exserve.deployments.ingress.responses import Json, finite
 from exserve.errors import InvalidRequestError
 from exserve.outputs import Choice, Chunk, Completion, Logprob, ToolCall
 from exserve.request import Request
+from exserve.request.values import Count
 from exserve.validation import Schema
 
-_HONOURED = GENERATION_FIELDS - {"echo"} | {
+
+class ChatFields(Schema):
+    """Those that a chat spells in a way of its own."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    logprobs: bool = False
+    """Whether to report each token's log-probability."""
+    top_logprobs: Count = 0
+    """How many of the likeliest tokens to add to each."""
+    enable_thinking: bool | None = None
+    """Passed to the chat template, unless `chat_template_kwargs` has it too."""
+
+
+HONOURED = GENERATION_FIELDS - {"echo"} | {
     "messages",
     "tools",
     "prompt_embeds",
     "add_bos_token",
     "add_generation_prompt",
     "chat_template_kwargs",
-    "top_logprobs",
+    *ChatFields.model_fields,
 }
 # A chat's special tokens all come from its template, so vLLM's default here is false.
-_UNSUPPORTED: Neutral = {
+REFUSED: Neutral = {
     **UNSUPPORTED,
     "add_special_tokens": (False,),
     "echo": (False,),
@@ -37,25 +54,24 @@ _UNSUPPORTED: Neutral = {
 }
 
 
-class _LogprobsSwitch(Schema):
-    logprobs: bool = False
-
-
 def parse_chat(body: Json) -> Call:
     if body.get("messages") is None:
         raise InvalidRequestError(
             "messages: is required; a raw prompt goes to /v1/completions", "messages"
         )
-    fields = select(body, _HONOURED, _UNSUPPORTED)
+    fields = select(body, HONOURED, REFUSED)
     delivery = take(Delivery, fields)
     spellings = resolve_aliases(fields)
 
-    num_top = fields.pop("top_logprobs", 0)
-    if take(_LogprobsSwitch, fields).logprobs:
-        fields["logprobs"] = num_top
+    asked = take(ChatFields, fields)
+    if asked.logprobs:
+        fields["logprobs"] = asked.top_logprobs
         spellings["logprobs"] = "top_logprobs"
-    elif num_top != 0:
+    elif asked.top_logprobs:
         raise InvalidRequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
+    variables = fields.get("chat_template_kwargs", {})
+    if asked.enable_thinking is not None and isinstance(variables, dict):
+        fields["chat_template_kwargs"] = {"enable_thinking": asked.enable_thinking, **variables}
 
     with spelt_as(spellings):
         return Call(delivery, (Request.parse(fields),), spellings)

@@ -20,10 +20,10 @@ from exserve.outputs import Choice, Chunk, Completion, Logprob
 from exserve.request import Request
 from exserve.request.tensors import Tensor
 
-_HONOURED = GENERATION_FIELDS | {"prompt", "prompt_embeds", "add_bos_token"}
+HONOURED = GENERATION_FIELDS | {"prompt", "prompt_embeds", "add_bos_token"}
 _MAX_REPEATED_BYTES = 64 * 2**20
 """Each prompt of a list travels to the model with its own copy of `prompt_embeds`."""
-_UNSUPPORTED: Neutral = {
+REFUSED: Neutral = {
     **UNSUPPORTED,
     "messages": (),
     "add_generation_prompt": (False,),
@@ -37,9 +37,11 @@ def parse_completions(body: Json, max_prompts: int) -> Call:
         raise InvalidRequestError(
             "prompt: is required; messages go to /v1/chat/completions", "prompt"
         )
-    fields = select(body, _HONOURED, _UNSUPPORTED)
+    fields = select(body, HONOURED, REFUSED)
     delivery = take(Delivery, fields)
     spellings = resolve_aliases(fields)
+    if isinstance(switch := fields.get("logprobs"), bool):  # As a chat spells it.
+        fields["logprobs"] = 0 if switch else None
     first, *others = _prompts(fields.get("prompt"), max_prompts)
     with spelt_as(spellings):
         request = Request.parse({**fields, "prompt": first})

@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect
 
 from exserve.deployments.ingress.responses import Json, JsonResponse, to_json
 from exserve.errors import (
+    DeadEndError,
     DeadlineError,
     ExserveError,
     InvalidRequestError,
@@ -36,6 +37,9 @@ class Failure:
         match error:
             case InvalidRequestError():
                 return cls(400, str(error), error.param, error.code)
+            case DeadEndError():
+                cure = "loosen the request's constraint or its bans"
+                return cls(400, f"{error}; {cure}", code="dead_end")
             case WrongKeyError():
                 challenge = {"WWW-Authenticate": "Bearer"}
                 return cls(401, str(error), code="invalid_api_key", headers=challenge)

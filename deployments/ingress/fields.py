@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from exserve.deployments.ingress.errors import quoted
@@ -23,6 +24,8 @@ UNSUPPORTED: Neutral = {
     **_each("tools", []),
     **_each("prompt_embeds", "", []),
     **_each("add_bos_token", True),
+    # Over HTTP, `model` names it
+    **_each("adapter", ""),
     # OpenAI
     **_each("functions", []),
     **_each("function_call", "none", "auto"),
@@ -36,7 +39,8 @@ UNSUPPORTED: Neutral = {
     **_each("guided_decoding_backend guided_whitespace_pattern"),
     **_each("logits_processors", "", []),
     # vLLM and TabbyAPI: samplers
-    **_each("mirostat mirostat_mode smoothing_factor skew use_beam_search repetition_decay", 0),
+    **_each("mirostat use_beam_search", False),
+    **_each("mirostat_mode smoothing_factor skew repetition_decay", 0),
     **_each("dry_max_ngram top_n_sigma dynatemp_range", 0),
     **_each("cfg_scale guidance_scale length_penalty", 1),
     # vLLM and TabbyAPI: the prompt
@@ -55,6 +59,7 @@ _HARMLESS = {
     # Labels and hints, which leave the answer as it is.
     *_each("user metadata store service_tier safety_identifier request_id"),
     *_each("prompt_cache_key prompt_cache_options prompt_cache_retention"),
+    *_each("generate_window speculative_ngram"),
     # These only tune a feature that is refused above.
     *_each("mirostat_tau mirostat_eta"),
 }
@@ -74,7 +79,7 @@ def select(body: Json, honoured: Collection[str], unsupported: Neutral = UNSUPPO
         elif name in unsupported:
             _require_neutral(name, value, unsupported[name])
         elif name not in _HARMLESS:
-            _log_once(quoted(name))
+            _log_once(name, honoured)
     return selected
 
 
@@ -86,7 +91,10 @@ def _require_neutral(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
         )
 
 
-def _log_once(name: str) -> None:
-    if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
-        _logged_names.add(name)
-        logger.warning("Ignoring the unknown request field %s.", name)
+def _log_once(name: str, honoured: Collection[str]) -> None:
+    shown = quoted(name)
+    if shown not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+        _logged_names.add(shown)
+        nearest = get_close_matches(shown[1:-1].lower(), honoured, n=1, cutoff=0.8)
+        hint = f" The nearest known one is {nearest[0]}." if nearest else ""
+        logger.warning(f"Ignoring the unknown request field %s.{hint}", shown)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from starlette.applications import Starlette
@@ -29,6 +30,8 @@ from exserve.deployments.ingress.fanout import all_or_none, open_all
 from exserve.deployments.ingress.keys import Keyring
 from exserve.deployments.ingress.log import REQUEST_ID, Entry, LogRequests
 from exserve.deployments.ingress.metrics import CONTENT_TYPE, exposition, status_body
+from exserve.deployments.ingress.openapi import document
+from exserve.deployments.ingress.page import ServePage
 from exserve.deployments.ingress.replies import Reply
 from exserve.deployments.ingress.responses import Json, JsonResponse
 from exserve.deployments.ingress.session import Session
@@ -38,9 +41,13 @@ from exserve.errors import ExserveError, UnavailableError
 
 
 def build_app(
-    models: Mapping[str, RemoteModel], survey: Survey, config: IngressConfig
+    models: Mapping[str, RemoteModel],
+    survey: Survey,
+    config: IngressConfig,
+    parents: Mapping[str, str] | None = None,
 ) -> Starlette:
-    api = _Api(Catalog(models, survey), config)
+    """`parents` gives each adapter's model."""
+    api = _Api(Catalog(models, survey, parents), config)
     routes = [
         Route("/v1/chat/completions", api.chat, methods=["POST"]),
         Route("/v1/completions", api.completions, methods=["POST"]),
@@ -53,13 +60,14 @@ def build_app(
         Route("/health", api.health),
         Route("/status", api.status),
         Route("/metrics", api.metrics),
+        Route("/openapi.json", api.openapi),
     ]
     # Starlette raises an error again, for Serve to log, only after the handler for `Exception`.
     handlers = dict.fromkeys((ExserveError, HTTPException, ClientDisconnect, Exception), _refuse)
     app = Starlette(
         routes=routes,
         middleware=list(_middleware(config)),
-        exception_handlers={404: _no_such_route, **handlers},
+        exception_handlers={404: _no_such_route, 405: _wrong_method, **handlers},
     )
     app.router.redirect_slashes = False
     return app
@@ -68,6 +76,7 @@ def build_app(
 def _middleware(config: IngressConfig) -> Iterator[Middleware]:
     """Outermost first. A browser's preflight has no key, and its page must be able to see a 401."""
     yield Middleware(LogRequests)
+    yield Middleware(ServePage)
     if config.cors_origins:
         yield Middleware(
             CORSMiddleware,
@@ -90,6 +99,11 @@ async def _refuse(http: HttpRequest, error: Exception) -> Response:
 async def _no_such_route(http: HttpRequest, error: Exception) -> Response:
     paths = ", ".join(dict.fromkeys(route.path_format for route in http.app.routes))
     return Failure(404, f"there is no such route; the routes are {paths}").response()
+
+
+async def _wrong_method(http: HttpRequest, error: Exception) -> Response:
+    failure = Failure.of(error)
+    return replace(failure, message=f"this route takes only {failure.headers['Allow']}").response()
 
 
 class _Api:
@@ -145,6 +159,12 @@ class _Api:
         text = await asyncio.to_thread(exposition, await self._catalog.overviews())
         return Response(text, media_type=CONTENT_TYPE)
 
+    async def openapi(self, http: HttpRequest) -> Response:
+        example, root_path = next(iter(self._catalog.models)), http.scope.get("root_path", "")
+        return JsonResponse(
+            await asyncio.to_thread(document, example, root_path, self._config.requires_key)
+        )
+
     async def _generate(self, http: HttpRequest, call: Call, shape: type[Reply]) -> Response:
         call = as_caller(call, http.scope, self._config)
         name = self._choose(http, call.delivery.model)
@@ -163,4 +183,6 @@ class _Api:
         return name
 
     def _card(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "exserve"}
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "exserve"}
+        parent = self._catalog.parents.get(name)
+        return card if parent is None else {**card, "parent": parent}

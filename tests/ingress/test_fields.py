@@ -166,6 +166,11 @@ async def test_samplers_are_read_as_tabbyapi_and_vllm_write_them(alias, sent, na
     assert getattr(await request_for(CHAT, **{alias: sent}), name) == value
 
 
+async def test_enable_thinking_reaches_the_template():
+    request = await request_for(CHAT, enable_thinking=False, chat_template_kwargs={"a": 1})
+    assert request.chat_template_kwargs == {"enable_thinking": False, "a": 1}
+
+
 async def test_resume_is_not_an_http_field(ignored):
     request = await request_for(CHAT, resume=[{"token_ids": [1], "record": "x"}])
     assert request.resume == []
@@ -176,6 +181,13 @@ async def test_an_unknown_field_is_logged_once_escaped_and_cut(ignored):
     for _ in range(2):
         await request_for(CHAT, **{"a\n\x1b[0m" + "b" * 9000: 1})
     assert ignored == ['"a\\n\\u001b[0m' + "b" * 94 + '..."']
+
+
+@pytest.mark.parametrize("name", ["max_token", "maxTokens", "MAX_TOKENS"])
+async def test_a_misspelt_field_is_logged_with_the_nearest_one(name, logged, monkeypatch):
+    monkeypatch.setattr(fields, "_logged_names", set())
+    await request_for(CHAT, **{name: 1})
+    assert logged[0].endswith(f'"{name}". The nearest known one is max_tokens.')
 
 
 async def test_unknown_names_take_bounded_memory(ignored):

@@ -1,0 +1,212 @@
+"""The OpenAPI document."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json_schema
+from pydantic_core.core_schema import WithDefaultSchema
+
+from exserve.deployments.ingress import body_models as bodies
+from exserve.deployments.ingress import reply_models as replies
+from exserve.deployments.ingress.auth import OPEN_PATHS
+from exserve.deployments.ingress.responses import Json
+
+_REF = "#/components/schemas/{model}"
+_NULL = {"type": "null"}
+
+_ERRORS = {
+    400: "A wrong body or field, named in `param`, or constraints that no reply can meet.",
+    401: "The API key is missing or wrong.",
+    403: "A web page from another origin, on a server with no key.",
+    404: "No model of that name is served.",
+    413: "The body is too large.",
+    426: "The request did not ask for a WebSocket.",
+    429: "The model's queue is full, or too much is unread.",
+    500: "This request failed.",
+    503: "No replica can serve. The same request may succeed later.",
+    504: "`deadline_s` passed.",
+}
+_ERROR_HEADERS: dict[int, Json] = {
+    401: {"WWW-Authenticate": {"schema": {"const": "Bearer"}}},
+    429: {"Retry-After": {"description": "In seconds.", "schema": {"type": "integer"}}},
+    504: {"X-Should-Retry": {"schema": {"type": "string", "const": "false"}}},
+}
+_OF_A_MODEL = (400, 404, 413, 429, 500, 503)
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """A POST if it has a body, or else a GET."""
+
+    name: str
+    summary: str
+    reply: type[BaseModel] | Json
+    """A model of its JSON, or its responses in full."""
+    errors: tuple[int, ...] = ()
+    body: type[BaseModel] | None = None
+    example: Json | None = None
+    event: type[BaseModel] | None = None
+
+
+def _plain(description: str, media_type: str, kind: str) -> Json:
+    return {
+        "200": {"description": description, "content": {media_type: {"schema": {"type": kind}}}}
+    }
+
+
+_OPERATIONS = {
+    "/v1/chat/completions": _Operation(
+        "createChatCompletion",
+        "Answer a chat",
+        replies.ChatCompletion,
+        (*_OF_A_MODEL, 504),
+        bodies.CHAT,
+        {"messages": [{"role": "user", "content": "Name three owls."}], "max_tokens": 40},
+        replies.ChatCompletionChunk,
+    ),
+    "/v1/completions": _Operation(
+        "createCompletion",
+        "Continue or score a text, or several",
+        replies.Completion,
+        (*_OF_A_MODEL, 504),
+        bodies.COMPLETIONS,
+        {"prompt": "1, 2, 3,", "max_tokens": 6},
+        replies.CompletionChunk,
+    ),
+    "/v1/session": _Operation(
+        "openSession",
+        "Open a WebSocket for a chat whose history the server keeps",
+        {"101": {"description": "The WebSocket is open. Its frames are JSON."}},
+        (426,),
+    ),
+    "/v1/models": _Operation("listModels", "List the served models", replies.ModelList),
+    "/v1/models/{id}": _Operation("retrieveModel", "Find a served model", replies.Model, (404,)),
+    "/tokenize": _Operation(
+        "tokenize",
+        "Turn a text or a chat into token ids",
+        replies.Tokenized,
+        _OF_A_MODEL,
+        bodies.TOKENIZE,
+        {"prompt": "Owls hunt at night."},
+    ),
+    "/detokenize": _Operation(
+        "detokenize",
+        "Turn token ids into text, with control tokens shown",
+        replies.Detokenized,
+        _OF_A_MODEL,
+        bodies.DETOKENIZE,
+        {"tokens": [100, 101]},
+    ),
+    "/health": _Operation("getHealth", "Ask whether any model can serve", replies.Health, (503,)),
+    "/status": _Operation("getStatus", "Show replicas, queues and cache use", replies.Status),
+    "/metrics": _Operation(
+        "getMetrics", "Read the metrics", _plain("Prometheus's format.", "text/plain", "string")
+    ),
+    "/openapi.json": _Operation(
+        "getOpenApi", "Read this document", _plain("OpenAPI 3.1.", "application/json", "object")
+    ),
+}
+
+
+def document(model_name: str, root_path: str, requires_key: bool) -> Json:
+    """The examples name `model_name`, so that they run as they are."""
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "exserve",
+            "version": "1",
+            "description": "OpenAI's API, with more samplers, constraints and a tokenizer.",
+        },
+        "servers": [{"url": root_path or "/"}],
+        "security": [{"bearer": []}] if requires_key else [{}, {"bearer": []}],
+        "paths": {path: _path(path, each, model_name) for path, each in _OPERATIONS.items()},
+        "components": {
+            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+            "schemas": _schemas(),
+        },
+    }
+
+
+def _path(path: str, operation: _Operation, model_name: str) -> Json:
+    described: Json = {"operationId": operation.name, "summary": operation.summary}
+    errors = operation.errors
+    if path in OPEN_PATHS:
+        described["security"] = []
+    else:
+        errors = (*errors, 401, 403, 503)  # The last if the file of keys cannot be read.
+    if "{id}" in path:
+        described["parameters"] = [
+            {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+            | {"example": model_name}
+        ]
+    if operation.body:
+        example = {"model": model_name, **(operation.example or {})}
+        content = {"application/json": {"schema": _ref(operation.body), "example": example}}
+        described["requestBody"] = {"required": True, "content": content}
+    refusals = {str(status): _refusal(status) for status in sorted(errors)}
+    described["responses"] = _success(operation) | refusals
+    return {"post" if operation.body else "get": described}
+
+
+def _success(operation: _Operation) -> Json:
+    if isinstance(operation.reply, dict):
+        return operation.reply
+    content: Json = {"application/json": {"schema": _ref(operation.reply)}}
+    if operation.event:
+        content["text/event-stream"] = {"schema": _event(operation.event)}
+    meaning = "The reply, or with `stream` its events." if operation.event else "The reply."
+    return {"200": {"description": meaning, "content": content}}
+
+
+def _event(chunk: type[BaseModel]) -> Json:
+    as_json = {
+        "contentMediaType": "application/json",
+        "contentSchema": {"anyOf": [_ref(chunk), _ref(replies.Error)]},
+    }
+    return {
+        "description": "One server-sent event: a chunk, an error that ends the reply, or the "
+        "closing `[DONE]`. Comments between events keep the connection alive.",
+        "type": "object",
+        "required": ["data"],
+        "properties": {"data": {"type": "string", "anyOf": [{"const": "[DONE]"}, as_json]}},
+    }
+
+
+def _refusal(status: int) -> Json:
+    content = {"application/json": {"schema": _ref(replies.Error)}}
+    headers = {"headers": _ERROR_HEADERS[status]} if status in _ERROR_HEADERS else {}
+    return {"description": _ERRORS[status], **headers, "content": content}
+
+
+def _ref(model: type[BaseModel]) -> Json:
+    return {"$ref": _REF.format(model=model.__name__)}
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: WithDefaultSchema) -> Json:
+        """A body's optional field may be null. A reply's is left out instead."""
+        if self.mode == "serialization":
+            return self.generate_inner(schema["schema"])
+        field = super().default_schema(schema)
+        default = field.pop("default", None)
+        choices = field.get("anyOf", [field])
+        if field and _NULL not in choices:
+            field = {"anyOf": [*choices, _NULL]}
+        return field if default is None else {**field, "default": default}
+
+
+@cache
+def _schemas() -> Json:
+    models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(replies.Error, "serialization")]
+    for each in _OPERATIONS.values():
+        if each.body:
+            models.append((each.body, "validation"))
+        written = (each.reply, each.event)
+        models += [(model, "serialization") for model in written if isinstance(model, type)]
+    _, schema = models_json_schema(models, ref_template=_REF, schema_generator=_Generator)
+    return dict(schema["$defs"])

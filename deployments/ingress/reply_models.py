@@ -1,0 +1,229 @@
+"""The replies as models, for the OpenAPI document. A field that has a default may be absent.
+
+The routes write plain dicts, which cost far less for each token. Tests hold them to these.
+"""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from exserve.client.overview import State
+from exserve.outputs import FinishReason, Timings
+from exserve.status import Histogram, ReplicaStatus, Totals
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Problem(_Shape):
+    message: str
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
+    param: str | None
+    """The field at fault."""
+    code: str | None
+
+
+class Error(_Shape):
+    error: Problem
+
+
+class PromptTokensDetails(_Shape):
+    cached_tokens: int
+    """The part of `prompt_tokens` that was found in the cache."""
+
+
+class Usage(_Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Head(_Shape):
+    id: str
+    created: int
+    model: str
+
+
+class _Whole(_Head):
+    usage: Usage
+    timings: Timings
+
+
+class _Event(_Head):
+    usage: Usage = Field(None)
+    """In the last event, if `stream_options.include_usage` is set. It then has no choices."""
+    timings: Timings = Field(None)
+    """In the last event."""
+
+
+class TokenLogprob(_Shape):
+    token: str
+    logprob: float
+    bytes: list[Annotated[int, Field(ge=0, le=255)]]
+
+
+class ChosenLogprob(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class ChatLogprobs(_Shape):
+    content: list[ChosenLogprob]
+    refusal: None
+
+
+class FunctionCall(_Shape):
+    name: str
+    arguments: str
+    """JSON text."""
+
+
+class ToolCall(_Shape):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(_Shape):
+    role: Literal["assistant"]
+    content: str | None
+    """Null if there are only calls."""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = []
+
+
+class ChatChoice(_Shape):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChatCompletion(_Whole):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    dropped_messages: list[int] = []
+    """The indices of the messages that `truncation` left out."""
+
+
+class FunctionCallPiece(_Shape):
+    name: str = ""
+    arguments: str
+
+
+class ToolCallPiece(_Shape):
+    """Only a call's first piece has its id, type and name."""
+
+    index: int
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCallPiece
+
+
+class Delta(_Shape):
+    role: Literal["assistant"] = "assistant"
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCallPiece] = []
+
+
+class ChatChunkChoice(_Shape):
+    index: int
+    delta: Delta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatCompletionChunk(_Event):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    dropped_messages: list[int] = []
+    """Once: the indices of the messages that `truncation` left out."""
+
+
+class CompletionLogprobs(_Shape):
+    """Each list has an entry for each token. An echoed prompt's first token has no score."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_Shape):
+    index: int
+    """Choice i of prompt p has the index p * n + i."""
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+    """Null only in a stream, before the choice's last piece."""
+
+
+class Completion(_Whole):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class CompletionChunk(_Event):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class Tokenized(_Shape):
+    tokens: list[int]
+    count: int
+
+
+class Detokenized(_Shape):
+    prompt: str
+
+
+class Model(_Shape):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    parent: str = ""
+    """The model, if this is one of its adapters."""
+
+
+class ModelList(_Shape):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Health(_Shape):
+    status: Literal["ok"]
+
+
+def _figures(record: type[ReplicaStatus | Totals]) -> dict[str, Any]:
+    kinds = get_type_hints(record)
+    shown = (each.name for each in fields(record) if kinds[each.name] not in (Histogram, Totals))
+    return {name: (kinds[name], ...) for name in shown}
+
+
+_Figures: Any = create_model(
+    "_Figures", __base__=_Shape, **_figures(ReplicaStatus), **_figures(Totals)
+)
+
+
+class Replica(_Figures):  # type: ignore[misc]
+    id: str
+    cache_usage: float
+    """The share of the cache that running sequences hold."""
+
+
+class ModelStatus(_Shape):
+    state: State
+    reason: str | None
+    """Why it is not ready or, if it is, why it has fewer replicas than it should."""
+    target_replicas: int
+    num_waiting: int
+    num_running: int
+    replicas: list[Replica]
+
+
+class Status(_Shape):
+    models: dict[str, ModelStatus]
