@@ -4,7 +4,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exserve.config import ModelConfig
 from exserve.errors import (
     ConfigError,
     DeadEndError,
@@ -18,12 +17,13 @@ from exserve.errors import (
     UnavailableError,
 )
 from exserve.outputs import Choice, Chunk, Completion, Echo, Logprob, Timings, ToolCall, Usage
-from exserve.request import Request
 from exserve.status import ReplicaStatus
 
 if TYPE_CHECKING:
     from exserve.client.client import Client, connect
+    from exserve.config import ModelConfig
     from exserve.deployments.replica.deployment import ModelReplica
+    from exserve.request import Request
 
 # In a checkout, `deployments`, `engine` and `kernels` lie beside this package, not inside it.
 _root = Path(__file__).parent.parent
@@ -57,15 +57,19 @@ __all__ = [
     "connect",
 ]
 
-# These import Ray, which takes a second and reads its environment variables at once.
+# These import pydantic, which is slow, or Ray, which also reads its environment variables at once.
 _LAZY = {
     "Client": "exserve.client.client",
+    "ModelConfig": "exserve.config",
     "ModelReplica": "exserve.deployments.replica.deployment",
+    "Request": "exserve.request",
     "connect": "exserve.client.client",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name in ("config", "request"):
+        return import_module(f"exserve.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'exserve' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
