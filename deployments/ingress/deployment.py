@@ -11,6 +11,7 @@ from exserve.client.overview import overview
 from exserve.client.patience import Patience
 from exserve.client.remote import RemoteModel
 from exserve.config import IngressConfig, ModelConfig
+from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV
 from exserve.deployments.autoscaling import scaling_options
 from exserve.deployments.ingress.routes import build_app
 from exserve.deployments.transport import with_transport
@@ -26,7 +27,7 @@ def bind_ingress(
         name=INGRESS_NAME,
         # Requests wait in the engine, which answers 429 when its queue is full, and never in Serve.
         max_ongoing_requests=100_000,
-        ray_actor_options=with_transport({"num_cpus": 0.25}),
+        ray_actor_options=with_transport({"num_cpus": 0.25}, RELAY_ALLOCATOR_ENV),
         **scaling_options(config),
     )(Ingress)
     routes = [(name, *_target(model)) for name, model in models.items()]

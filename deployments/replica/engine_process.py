@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
+from exserve.deployments.allocator import for_engine
 from exserve.engine.protocol import (
     HEADER,
     Cancel,
@@ -51,7 +52,7 @@ class EngineProcess:
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         # Ray adds a `working_dir` to `sys.path`, where a child would not otherwise look.
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = {**for_engine(os.environ), "PYTHONPATH": os.pathsep.join(sys.path)}
         if hide_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ""
         return cls(_Child(theirs, env), reader, writer)
