@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         return _TAG + "str" if tag in _GUESSED_TAGS and not self._is_for_ray else tag
 
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         was_for_ray = self._is_for_ray
         self._is_for_ray |= isinstance(index, yaml.ScalarNode) and index.value == "runtime_env"
         node = super().compose_node(parent, index)
