@@ -116,7 +116,8 @@ class Endpoint:
         parts = urlsplit(self.url)
         if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
             return None
-        return getproxies().get(parts.scheme)
+        proxy = getproxies().get(parts.scheme)
+        return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
     async def _explain_refusal(self, response: aiohttp.ClientResponse) -> str:
         if response.status == 401:

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from exserve.cli.terminal import complain, note, tolerate_any_text
-from exserve.config import API_KEY_VARIABLE
 from exserve.errors import ExserveError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
+API_KEY_VARIABLE = "EXSERVE_API_KEY"  # As in `exserve.config`, which is too slow for --help.
 FAILED, UNWELL, INTERRUPTED = 1, 3, 130
 """Exit statuses. `UNWELL`: the command did its work, and found a fault. typer's own is 2."""
 
@@ -21,6 +20,7 @@ FAILED, UNWELL, INTERRUPTED = 1, 3, 130
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
@@ -31,7 +31,7 @@ def _option(metavar: str, text: str, default: str | bool = True, **limits: Any) 
 
 
 _TARGET = typer.Argument(
-    metavar="[MODEL | CONFIG.yaml]",
+    metavar="MODEL|CONFIG.yaml",
     help="A folder, a hub id with an optional @revision, or a Serve config file.",
 )
 # Settings arrive as text, so that their schema reads a flag just as it reads a file.
@@ -40,7 +40,7 @@ CacheBits = Annotated[str | None, _option("4|8", "Quantize the cache, to hold mo
 MaxSeqLen = Annotated[str | None, _option("N", "The longest context.", "the model's")]
 GpusPerReplica = Annotated[str | None, _option("N", "Split the layers over several GPUs.", "1")]
 
-Url = Annotated[str, typer.Argument(metavar="[URL]", help="The server; /v1 and http:// may go.")]
+Url = Annotated[str, typer.Argument(metavar="URL", help="With or without http:// and /v1.")]
 Key = Annotated[str | None, _option("K", "The server's key.", envvar=API_KEY_VARIABLE)]
 Model = Annotated[str | None, _option("N", "The served name.", "the only one")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -48,6 +48,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib import metadata
+
         try:
             note(f"exserve {metadata.version('exserve')}")
         except metadata.PackageNotFoundError:
@@ -94,7 +96,7 @@ def serve(
         list[str] | None, _option("NAME=PATH", "A LoRA adapter to serve too. Repeat it for more.")
     ] = None,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Print Ray's log, which else goes to a file.")
+        bool, typer.Option("--verbose", "-v", help="Print Ray's log, and keep no log file.")
     ] = False,
 ) -> None:
     """Serve models over OpenAI's API until interrupted. Flags override a config file."""
@@ -189,9 +191,10 @@ def bench(
     plot: Annotated[Path | None, _option("FILE", "Draw them, as .png, .svg or .pdf.")] = None,
     api_key: Key = None,
 ) -> None:
-    """Measure throughput and latency by concurrency, of any OpenAI-compatible server.
+    """Measure any OpenAI-compatible server.
 
-    The exit status is 3 if any request failed.
+    It gives throughput and percentiles of latency for each concurrency. The exit status is 3 if
+    any request failed.
     """
     with _ending_cleanly():
         from exserve.cli.bench.command import Outputs, bench, plan_levels

@@ -15,6 +15,7 @@ from rich.table import Table
 from exserve.cli.terminal import note, styled
 
 _LINE_INTERVAL_S = 5
+_BAR_WIDTH = 40
 
 
 @dataclass
@@ -93,9 +94,10 @@ class Progress:
         with self._lock:
             rows = list(self._rows.items())
         for subject, row in rows:
-            bar = [] if row.share is None else [ProgressBar(1, row.share, width=12), row.amount]
-            elapsed = styled((f"{self._clock() - row.began:.0f} s", "dim"))
-            line = Table.grid(padding=(0, 1))
-            line.add_row(styled(f"{subject}: {row.phase}"), *bar, elapsed)
-            grid.add_row(row.spinner, line)
+            elapsed = (f" {self._clock() - row.began:.0f} s", "dim")
+            grid.add_row(row.spinner, styled(f"{subject}: {row.phase}", elapsed))
+            if row.share is not None:
+                line = Table.grid(padding=(0, 1))
+                line.add_row(ProgressBar(1, row.share, width=_BAR_WIDTH), row.amount)
+                grid.add_row("", line)
         return grid

@@ -11,9 +11,9 @@ from tests.cli.foreign import exserve
 from tests.cli.test_project import PROJECT
 
 COMMANDS = ["serve", "chat", "status", "bench", "doctor"]
-LIGHT = """
-annotated_doc annotated_types attr click exserve linkify_it markdown_it mdurl pydantic
-pydantic_core pygments rich safetensors shellingham typer typing_extensions typing_inspection
+TYPER_AND_RICH = """
+annotated_doc annotated_types attr click pydantic pydantic_core pygments rich shellingham typer
+typing_extensions typing_inspection
 """
 ASK_ALL = """
 import sys
@@ -22,15 +22,17 @@ from exserve.cli.main import app
 for arguments in [["--version"], ["--help"], *([name, "--help"] for name in sys.argv[1:])]:
     assert app(arguments, standalone_mode=False) == 0
 names = {name for name in sys.modules.keys() - before if getattr(sys.modules[name], "__file__", 0)}
-print(*{name.partition(".")[0] for name in names} - sys.stdlib_module_names, file=sys.stderr)
+print(*names, file=sys.stderr)
 """
 
 
 def test_help_imports_only_light_libraries():
     command = [sys.executable, "-c", ASK_ALL, *COMMANDS]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    imported = {name for name in done.stderr.split() if not name.startswith("_")}
-    assert {"exserve", "typer"} <= imported <= set(LIGHT.split())
+    modules = {name for name in done.stderr.split() if not name.startswith("_")}
+    libraries = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    assert libraries - set(TYPER_AND_RICH.split()) == {"exserve"}
+    assert not modules & {"exserve.config", "exserve.request"}  # Their schemas are slow to build.
     assert all(f"{name} [OPTIONS]" in done.stdout for name in COMMANDS)
 
 

@@ -1,9 +1,15 @@
+import asyncio
 import io
 
+import pytest
 from rich.console import Console
 
 from exserve.cli.progress import Progress
 from exserve.cli.terminal import size
+from exserve.config import ModelConfig
+from exserve.deployments.replica.engine_process import WORKER_VARIABLE, EngineProcess
+from exserve.engine.protocol import Open
+from exserve.errors import ModelLoadError
 from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.test_locate import files, hub  # noqa: F401
 from tests.cli.foreign import HOSTILE, HOSTILE_SPELT
@@ -52,3 +58,36 @@ def test_a_download_counts_its_bytes_and_draws_nothing_itself(hub, files, capfd)
     assert counts == sorted(counts)
     assert counts[-1] == (num_bytes, num_bytes)
     assert "Fetching" not in capfd.readouterr().err
+
+
+WARMING_WORKER = """
+import sys, types
+from exserve.engine import worker
+from exserve.errors import ModelLoadError
+
+def load_generator(checkpoint, config, vocabulary, draft, on_warm_up, adapters):
+    on_warm_up()
+    raise ModelLoadError("there is no GPU")
+
+sys.modules["exserve.engine.loading"] = types.SimpleNamespace(load_generator=load_generator)
+worker.main()
+"""
+
+
+def test_an_engine_tells_its_replica_of_the_warm_up(tmp_path, tiny_folder, monkeypatch):
+    (tmp_path / "warming.py").write_text(WARMING_WORKER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv(WORKER_VARIABLE, "warming")
+    phases = []
+
+    async def load():
+        engine = await EngineProcess.spawn(hide_gpus=True)
+        try:
+            order = Open(tiny_folder, ModelConfig(model="m"), ())
+            await engine.open(order, lambda: phases.append("warming up"))
+        finally:
+            await engine.close()
+
+    with pytest.raises(ModelLoadError, match="there is no GPU"):
+        asyncio.run(load())
+    assert phases == ["warming up"]

@@ -15,6 +15,8 @@ from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.sizing import Memory, choose_context_len
 from exserve.errors import ModelLoadError
 
+_PLENTY = 2**50
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,8 +31,8 @@ class Case:
 
     @property
     def needed_libraries(self) -> set[str]:
-        needed = {self.config.matmul, self.config.attention} & {"exllamav2", "flash-attn"}
-        return needed | {"exllamav2"} if self.borrows_modules else needed
+        runner = "exllamav2" if self.borrows_modules else "native"
+        return {"exllamav2", "flash-attn"} & {runner, self.config.matmul, self.config.attention}
 
     @property
     def borrows_modules(self) -> bool:
@@ -69,6 +71,17 @@ class Case:
 
     def changed(self, **settings: int | None) -> Self:
         return replace(self, config=self.config.model_copy(update=settings))
+
+    def with_free_memory(self, num_bytes: int | None = None) -> Self:
+        """Each device has this much, or else what it really has, and all of it is free."""
+        machine = self.machine
+        gpus = tuple(
+            gpu._replace(free=num_bytes or gpu.total, total=num_bytes or gpu.total)
+            for gpu in machine.torch.gpus
+        )
+        memory, torch = num_bytes or machine.total_memory, replace(machine.torch, gpus=gpus)
+        machine = replace(machine, torch=torch, free_memory=memory, total_memory=memory)
+        return replace(self, machine=machine)
 
 
 def judge_fit(case: Case) -> Iterator[Finding]:
@@ -114,22 +127,21 @@ def _mend(case: Case, reason: str) -> Finding:
     if case.config.cache_tokens and (room := case.changed(cache_tokens=None).cache_tokens()):
         # A little less, since free memory drifts.
         return Finding("problem", "fit", reason, _serve_with(case, "cache_tokens", room * 19 // 20))
-    emptied = replace(case.machine.torch, gpus=tuple(g._replace(free=g.total) for g in gpus))
-    if gpus and replace(case, machine=replace(case.machine, torch=emptied)).cache_tokens():
+    if gpus and case.with_free_memory().cache_tokens():
         text = "it would fit, but other processes hold the GPU's memory: end them"
         command = "nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv"
         return Finding("problem", "fit", text, command)
-    text = reason
-    if "no memory" in reason:
-        free = sum(gpu.free for gpu in gpus[: case.config.gpus_per_replica])
-        text = (
-            f"its weights take {size(case.footprint.weight_bytes)}, and "
-            f"{size(free if gpus else case.machine.free_memory)} is free. {reason}"
+    if case.with_free_memory(_PLENTY).cache_tokens():
+        frees = [gpu.free for gpu in gpus[: case.config.gpus_per_replica]]
+        free = size(sum(frees) or case.machine.free_memory)
+        reason = (
+            f"its weights take {size(case.footprint.weight_bytes)}, and {free} is free. {reason}"
         )
     for count in range(1, len(gpus) + 1):
         if case.changed(gpus_per_replica=count).cache_tokens():
+            text = f"{reason}. It fits on {count}{' GPUs, with exllamav2' if count > 1 else ''}"
             return Finding("problem", "fit", text, _serve_with(case, "gpus_per_replica", count))
-    return Finding("problem", "fit", text)
+    return Finding("problem", "fit", reason)
 
 
 def _serve_with(case: Case, setting: str, value: int) -> str:

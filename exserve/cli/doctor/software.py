@@ -23,8 +23,8 @@ _TORCH_INDEXES = {13: "cu130", 12: "cu126"}
 _OLDEST_GPU = (8, 0)
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
 _USES = {
-    "exllamav2": "other architectures, gpus_per_replica and matmul: exllamav2",
-    "flash-attn": "attention: flash-attn",
+    "exllamav2": "further architectures, a model on several GPUs, and `matmul: exllamav2`",
+    "flash-attn": "`attention: flash-attn`",
 }
 
 
@@ -124,7 +124,7 @@ def _compiler(machine: Machine) -> Finding:
 
 def _optional(machine: Machine, library: str, *, is_needed: bool) -> Finding:
     if library not in machine.versions and not is_needed:
-        return Finding("note", library, f"not installed; it is only for {_USES[library]}")
+        return Finding("note", library, f"not installed; needed only for {_USES[library]}")
     level: Level = "problem" if is_needed else "warning"
     if fault := _installation(machine, library, level):
         return fault
