@@ -26,10 +26,11 @@ def paced_model(
     folder: Path, step_s: float = 0.02, token_s: float = 2e-5, **settings: Any
 ) -> dict[str, Any]:
     """A model's settings. The folder gives the tokenizer; `token_s` is added for each token."""
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     variables = {
         WORKER_VARIABLE: "benchmarks.paced",
         _PACE_VARIABLE: f"{step_s} {token_s}",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
     }
     options = {"runtime_env": {"env_vars": variables}, **settings.pop("ray_actor_options", {})}
     return {"model": str(folder), "device": "cpu", "ray_actor_options": options, **settings}
