@@ -9,6 +9,7 @@ import sys
 import psutil
 
 from exserve.addresses import pin_loopback
+from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV
 from exserve.errors import ConfigError
 
 # Despite its name, "0" makes Ray use 127.0.0.1 on Linux too.
@@ -32,6 +33,8 @@ _PREFERRED = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1000",
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # The proxy has no environment but its node's.
+    **RELAY_ALLOCATOR_ENV,
     # Ray would start an idle Python process for every logical CPU.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -1,0 +1,22 @@
+"""Settings for glibc's `malloc`, under which a busy Serve process keeps its size.
+
+By default it creeps upwards with nothing leaked. Ray allocates 256 KiB of stack for every call to
+an actor and touches only the top; glibc soon serves blocks of that size from its heaps, where each
+lands on fresh pages. And each of gRPC's threads has a heap of its own, which stays at its peak.
+
+glibc reads these as a process starts. Other allocators ignore them.
+"""
+
+from collections.abc import Mapping
+
+# Once set, the threshold no longer adapts: large blocks go back to the system when freed.
+RELAY_ALLOCATOR_ENV = {"MALLOC_MMAP_THRESHOLD_": str(128 * 2**10), "MALLOC_ARENA_MAX": "1"}
+"""For the proxy and the ingress, whose threads mostly take turns anyway."""
+
+REPLICA_ALLOCATOR_ENV = RELAY_ALLOCATOR_ENV | {"MALLOC_ARENA_MAX": "8"}
+"""Its threads tokenize in parallel, and would wait for a single heap's lock."""
+
+
+def for_engine(replica_env: Mapping[str, str]) -> dict[str, str]:
+    """Without these settings, under which each large tensor on the CPU would take new pages."""
+    return dict(replica_env.items() - REPLICA_ALLOCATOR_ENV.items())
