@@ -1,4 +1,4 @@
-"""A private cluster on loopback: the proxy and the ingress on its head, each replica on a node."""
+"""A private cluster on loopback: the proxy and the ingress on its head, and nodes for replicas."""
 
 import random
 import socket
@@ -16,7 +16,7 @@ from exserve.status import ReplicaStatus
 HOST = "127.0.0.1"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_A_WORKER = {"num_cpus": 0, "resources": {"slot": 1}}
-"""The `ray_actor_options` of every model."""
+"""The `ray_actor_options` that give each of a model's replicas a node."""
 
 _TIMEOUT_S = 60
 _REPLICA = f"ServeReplica:{DEFAULT_APP_NAME}:"
@@ -35,6 +35,14 @@ _WORDS = "the owl and a cat went to sea in one old green boat with some bread fo
 def words(rng: random.Random, count: int) -> str:
     """Each is one token of `TOKENIZER`."""
     return " ".join(rng.choices(_WORDS.split(), k=count))
+
+
+def free_port() -> int:
+    """From below the range that the kernel hands out, so that it stays free until it is used."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
 
 
 @dataclass(frozen=True)
@@ -80,13 +88,17 @@ def start_cluster(models: Mapping[str, Any], ingress: Mapping[str, Any]) -> Iter
 
     with ExitStack() as stack:
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with socket.create_server((HOST, 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         serve.start(proxy_location="HeadOnly", http_options={"host": HOST, "port": port})
-        for _ in range(sum(model.get("replicas", 1) for model in models.values())):
+        for _ in range(sum(map(_count_nodes, models.values()))):
             stack.enter_context(WorkerNode(slot=1))
         serve.run(build({"models": models, "ingress": ingress}), name=DEFAULT_APP_NAME)
         yield Cluster(port, _find_processes())
+
+
+def _count_nodes(model: Mapping[str, Any]) -> int:
+    is_on_workers = "slot" in model["ray_actor_options"].get("resources", {})
+    return int(model.get("replicas", 1)) if is_on_workers else 0
 
 
 def _find_processes() -> dict[str, list[psutil.Process]]:

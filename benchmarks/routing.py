@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import random
-import socket
 import sys
 import timeit
 from collections.abc import Callable, Iterator
@@ -13,18 +12,17 @@ from typing import Any
 
 import aiohttp
 
+from benchmarks.cluster import TOKENIZER, Cluster, start_cluster
 from benchmarks.markdown import table
+from benchmarks.options import positive, rate
 from benchmarks.paced import paced_model
 from exserve.client.affinity import Affinity, Load
 from exserve.client.affinity_trail import read_trail
-from exserve.deployments.local import start_local_ray
 from exserve.engine.checkpoint.locate import locate
-from exserve.naming import DEFAULT_APP_NAME, deployment_name
 from exserve.request import Request
 from exserve.request.tensors import Tensor
 from exserve.status import Totals
 
-_HOST = "127.0.0.1"
 _NUM_REPLICAS = 4
 _CACHE_TOKENS = 2**16
 _WORDS = (
@@ -72,11 +70,6 @@ def _workloads(scale: int) -> dict[str, list[User]]:
 
 def main() -> None:
     options = _parser().parse_args()
-    start_local_ray()
-    from ray import serve
-
-    from exserve.deployments.app import build
-
     model = partial(paced_model, locate(options.model), step_s=options.step_s)
     spread = partial(model, replicas=_NUM_REPLICAS, cache_tokens=_CACHE_TOKENS)
     models = {
@@ -84,29 +77,23 @@ def main() -> None:
         "default": spread(routing="default"),
         "prefix": spread(routing="prefix"),
     }
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    serve.start(http_options={"host": _HOST, "port": port})
     rows = []
-    try:
-        serve.run(build({"models": models, "ingress": {"replicas": 2}}), name=DEFAULT_APP_NAME)
-        for row in _compare(f"http://{_HOST}:{port}", options):
+    with start_cluster(models, {"replicas": 2}) as cluster:
+        for row in _compare(cluster, options):
             print(*row, sep="  ", file=sys.stderr)
             rows.append(row)
-    finally:
-        serve.shutdown()  # type: ignore[no-untyped-call]
     cached = ["Cached: single", "default", "prefix", "prefix / single"]
     print(table(["Workload", "Requests", *cached, "Busiest: default", "prefix"], rows), end="\n\n")
     print(table(["Request", "To route"], _costs()))
 
 
-def _compare(url: str, options: argparse.Namespace) -> Iterator[list[str]]:
+def _compare(cluster: Cluster, options: argparse.Namespace) -> Iterator[list[str]]:
     for name, users in _workloads(options.conversations).items():
         shares, busiest = {}, {}
         for model in ("single", "default", "prefix"):
-            before = _totals(model)
-            asyncio.run(_play(url, model, users, options.concurrency))
-            pairs = [(before[pid], after) for pid, after in _totals(model).items()]
+            before = _totals(cluster, model)
+            asyncio.run(_play(cluster.url, model, users, options.concurrency))
+            pairs = [(before[pid], after) for pid, after in _totals(cluster, model).items()]
             counts = [new.requests.total() - old.requests.total() for old, new in pairs]
             num_cached = sum(new.num_cached_tokens - old.num_cached_tokens for old, new in pairs)
             num_prompt = sum(new.num_prompt_tokens - old.num_prompt_tokens for old, new in pairs)
@@ -116,11 +103,8 @@ def _compare(url: str, options: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, str(sum(counts)), *(f"{figure:.1%}" for figure in figures)]
 
 
-def _totals(model: str) -> dict[int, Totals]:
-    from ray import serve
-
-    handle = serve.get_deployment_handle(deployment_name(model), DEFAULT_APP_NAME)
-    return {each.engine_pid: each.totals for each in handle.broadcast("status").results()}
+def _totals(cluster: Cluster, model: str) -> dict[int, Totals]:
+    return {each.engine_pid: each.totals for each in cluster.statuses(model)}
 
 
 async def _play(url: str, model: str, users: list[User], concurrency: int) -> None:
@@ -180,10 +164,10 @@ def _routing_of(request: Request) -> Callable[[], object]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.routing", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="gives the tokenizer")
-    add("--conversations", type=int, default=64, help="in each multi-turn workload")
-    add("--concurrency", type=int, default=32, help="requests under way at once")
-    add("--step-s", type=float, default=0.02, help="how long an engine's step takes")
+    add("--model", default=TOKENIZER, help="gives the tokenizer")
+    add("--conversations", type=positive, default=64, help="in each multi-turn workload")
+    add("--concurrency", type=positive, default=32, help="requests under way at once")
+    add("--step-s", type=rate, default=0.02, help="how long an engine's step takes")
     return parser
 
 

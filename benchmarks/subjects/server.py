@@ -1,7 +1,6 @@
 """exserve as users meet it: started by its command, and called over HTTP."""
 
 import http.client
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,10 +10,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks.clients import start_clients
+from benchmarks.cluster import HOST, free_port
 from benchmarks.subjects import Run
 from benchmarks.workload import Workload
 
-_HOST = "127.0.0.1"
 _CHECKOUT = Path(__file__).parents[2]
 _STOP_TIMEOUT_S = 30
 _LOG_TAIL_BYTES = 4000
@@ -22,8 +21,8 @@ _LOG_TAIL_BYTES = 4000
 
 @contextmanager
 def start(folder: Path, workloads: Sequence[Workload]) -> Iterator[Run]:
-    port = _free_port()
-    url = f"http://{_HOST}:{port}/v1/completions"
+    port = free_port()
+    url = f"http://{HOST}:{port}/v1/completions"
     with _serve(folder, port) as server, start_clients(url, model=str(folder)) as run:
         while not _is_healthy(port):
             if server.poll() is not None:
@@ -52,14 +51,9 @@ def _serve(folder: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
                 server.kill()
 
 
-def _free_port() -> int:
-    with socket.create_server((_HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def _is_healthy(port: int) -> bool:
     try:
-        with closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as connection:
+        with closing(http.client.HTTPConnection(HOST, port, timeout=5)) as connection:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
