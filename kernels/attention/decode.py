@@ -24,6 +24,9 @@ class Launch(NamedTuple):
 LAUNCHES = {None: Launch(2, 4, 2), 8: Launch(4, 4, 2), 4: Launch(4, 4, 2)}
 """By the cache's bits. Codes are small, so it takes more programs to keep the memory busy."""
 
+NARROW_LAUNCH = Launch(8, 1, 2)
+"""For planes of 16 codes and tiles of 16 queries, where every warp would do all of the work."""
+
 
 def attend_decodes(
     queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, bits: int | None, output: Tensor
@@ -31,6 +34,9 @@ def attend_decodes(
     _, num_heads, head_size = queries.shape
     constants = geometry(queries, cache, batch, scoring, bits)
     num_rows, num_kv_heads, launch = batch.num_decodes, constants["KV_HEADS"], LAUNCHES[bits]
+    tile_queries = max(16, triton.next_power_of_2(constants["GROUP"]))
+    if bits and constants["DIMS"] * bits // 16 == tile_queries == 16:
+        launch = NARROW_LAUNCH
     num_programs = launch.programs_per_multiprocessor * num_multiprocessors()
     num_splits = min(max(num_programs // (num_rows * num_kv_heads), 1), MAX_SPLITS)
     parts, log_sums = output, None
@@ -45,7 +51,7 @@ def attend_decodes(
         batch.page_table,
         parts,
         log_sums,
-        QUERIES=max(16, triton.next_power_of_2(constants["GROUP"])),
+        QUERIES=tile_queries,
         **constants,
         num_warps=launch.num_warps,
         num_stages=launch.num_stages,

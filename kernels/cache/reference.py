@@ -108,7 +108,8 @@ def decode(entries: Tensor, layout: Layout) -> Tensor:
     if layout.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     levels = codes.unflatten(-1, (layout.num_heads, -1)) - (2 ** (layout.bits - 1) - 0.5)
-    return levels * (scales[..., None] * UNIT)
+    heads: Tensor = levels * (scales[..., None] * UNIT)
+    return heads
 
 
 def _round(x: Tensor, half: int) -> Tensor:
