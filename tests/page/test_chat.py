@@ -1,14 +1,31 @@
+import random
 import re
+from itertools import pairwise
 
 import pytest
 from playwright.async_api import expect
 
 from exserve.errors import InvalidRequestError, UnavailableError
-from tests.ingress.harness import HANG, App, raising, until
+from tests.ingress.harness import CHAT, HANG, HELLO, App, raising, until
 from tests.page.actions import ask, button, say
 from tests.page.site import echo, ends, says
 
 pytestmark = pytest.mark.anyio
+
+READ_IN_PIECES = """async (pieces) => {
+  const { overHttp } = await import("./static/over-http.js");
+  const start = (body) => {
+    for (const piece of pieces) body.enqueue(new Uint8Array(piece));
+    body.close();
+  };
+  const realFetch = fetch;
+  window.fetch = async () => new Response(new ReadableStream({ start }));
+  let text = "";
+  const reading = overHttp({}, null, (delta) => (text += delta.content ?? ""));
+  window.fetch = realFetch;
+  const end = await reading;
+  return [text, end.finish_reason, end.usage.completion_tokens];
+}"""
 
 
 def last_messages(app):
@@ -123,3 +140,15 @@ async def test_a_long_reply_arrives_whole_with_its_end_in_sight(page, visit):
     turn = await ask(page, "Hi")
     assert await turn.locator(".answer").text_content() == text * 2
     await expect(turn.locator(".figures")).to_be_in_viewport()
+
+
+async def test_a_stream_reads_the_same_wherever_its_bytes_are_cut(page, visit):
+    text = "猫\r\n\u2028🦉\n\ndata: [DONE]"
+    await visit(app := App(lambda request: [says(text), says(text), ends()]))
+    asked = {**HELLO, "stream": True, "stream_options": {"include_usage": True}}
+    body = list(b"".join((await app.post(CHAT, asked)).bodies))
+    chance = random.Random(0)
+    for num_cuts in (0, 3, 30, 300, len(body) - 1):
+        cuts = [0, *sorted(chance.sample(range(1, len(body)), num_cuts)), len(body)]
+        pieces = [body[start:end] for start, end in pairwise(cuts)]
+        assert await page.evaluate(READ_IN_PIECES, pieces) == [text * 2, "stop", 41]

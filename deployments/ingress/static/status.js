@@ -8,6 +8,7 @@ import { showModels } from "./replicas.js";
 import { offerModels } from "./settings.js";
 
 const POLL_MS = 1000;
+const NUM_POLLS_IN_RATE = 3;
 const MODELS_MS = 15_000;
 /** The header shows the first of these that any model is in. */
 const STATES = ["ready", "starting", "asleep", "failed", "unknown"];
@@ -16,13 +17,13 @@ const next = (target, type) =>
   new Promise((done) => target.addEventListener(type, done, { once: true }));
 
 let modelsListedAt = -Infinity;
-let earlier = { at: 0, numTokens: new Map() };
+let polls = [];
 
 export async function watchStatus() {
   for (;;) {
     while (document.hidden) {
       await next(document, "visibilitychange");
-      earlier.numTokens.clear();
+      polls = [];
     }
     try {
       await refresh();
@@ -49,19 +50,21 @@ async function refresh() {
   showGist(models);
 }
 
-/** Tokens per second since the last poll. By replica, since a sum would fall when one dies. */
+/** Tokens per second over the last polls. By replica, since a sum would fall when one dies. */
 function addRates(models) {
   const now = { at: performance.now() / 1000, numTokens: new Map() };
   for (const model of models) {
     for (const replica of model.replicas) {
-      const slot = `${replica.id} ${model.name}`;
-      const numNew = replica.num_output_tokens - (earlier.numTokens.get(slot) ?? Infinity);
-      replica.rate = Math.max(numNew, 0) / (now.at - earlier.at);
-      now.numTokens.set(slot, replica.num_output_tokens);
+      const { id, num_output_tokens: numTokens } = replica;
+      const then = polls.find((poll) => poll.numTokens.has(id));
+      replica.rate = then
+        ? Math.max(numTokens - then.numTokens.get(id), 0) / (now.at - then.at)
+        : 0;
+      now.numTokens.set(id, numTokens);
     }
     model.rate = sum(model.replicas, (replica) => replica.rate);
   }
-  earlier = now;
+  polls = [...polls, now].slice(-NUM_POLLS_IN_RATE);
 }
 
 function showGist(models) {
@@ -76,7 +79,7 @@ function showGist(models) {
 
 function showFailure(error) {
   modelsListedAt = -Infinity;
-  earlier.numTokens.clear();
+  polls = [];
   if (error.isWrongKey) showHeader("locked", "", "This server needs an API key.");
   else showHeader("offline", "", `${error.message} The page keeps trying.`);
 }
