@@ -14,6 +14,7 @@ def divert_to_file() -> Path:
 
     The descriptors themselves are swapped, which catches native code and child processes too.
     """
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     prefix = time.strftime("exserve-%Y%m%d-%H%M%S-")
     log, path = tempfile.mkstemp(prefix=prefix, suffix=".log")
     for console, stream in (terminal.stdout, sys.stdout), (terminal.stderr, sys.stderr):

@@ -5,6 +5,7 @@ from math import nan
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter
 
 from exserve.cli.bench.figures import Report
@@ -21,7 +22,7 @@ _LATENCIES = {
 def draw(report: Report) -> Figure:
     levels = report.levels
     counts = [level.concurrency for level in levels]
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    figure = Figure(figsize=(10, 6.5), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.12))
     figure.suptitle(printable(f"{report.model} at {report.url}"), parse_math=False, wrap=True)
     throughput, *latencies = figure.subplots(2, 2).flat
 
