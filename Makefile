@@ -8,6 +8,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # pip compiles bytecode as it installs. Without that, Ray's processes miss their start-up deadlines.
 INSTALL := $(BIN)/python -m pip install --compile -c constraints.txt
+WITH_NINJA := PATH="$$PWD/$(BIN):$$PATH"
+PARALLEL := -p tests.parallel -n auto --dist loadgroup --no-loadscope-reorder
 
 .PHONY: serve test lint cuda
 .NOTPARALLEL:
@@ -15,18 +17,27 @@ INSTALL := $(BIN)/python -m pip install --compile -c constraints.txt
 serve: .venv/.installed
 	@exec $(BIN)/python -m exserve serve $(if $(MODEL),"$$MODEL") $(ARGS)
 
+# Hundreds of processes import the source, and PYTHONDONTWRITEBYTECODE would have each compile it.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	@$(BIN)/python -m compileall -q exserve deployments engine kernels benchmarks
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/typecheck
 
-# flash-attn builds against the torch that is installed already. That can take an hour or more.
+# Both compile against the torch that is installed already, which can take hours. exllamav2 does so
+# when it is imported, and needs ninja and nvcc at every start unless it finds the result installed.
 cuda: .venv/.installed
+	@$(BIN)/python -c 'from torch.utils.cpp_extension import CUDA_HOME; exit(not CUDA_HOME)' || { \
+		echo "make cuda needs a CUDA build of torch, and the CUDA toolkit: set CUDA_HOME to its folder." \
+			"See docs/install.md." >&2; exit 1; }
 	$(INSTALL) 'setuptools>=77' wheel ninja packaging
-	PATH="$$PWD/$(BIN):$$PATH" $(INSTALL) --no-build-isolation -e '.[cuda]'
+	$(WITH_NINJA) $(INSTALL) --no-build-isolation -e '.[cuda]'
+	rm -f .venv/lib/python*/site-packages/exllamav2_ext.so
+	$(WITH_NINJA) $(BIN)/python -c 'import shutil, site, exllamav2.ext as ext; \
+		shutil.copy(ext.ext_c.__file__, site.getsitepackages()[0])'
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
