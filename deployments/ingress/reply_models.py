@@ -1,4 +1,4 @@
-"""The replies as models, for the OpenAPI document. A field that has a default may be absent.
+"""The replies as models, for the OpenAPI document.
 
 The routes write plain dicts, which cost far less for each token. Tests hold them to these.
 """
@@ -11,6 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from exserve.client.overview import State
 from exserve.outputs import FinishReason, Timings
 from exserve.status import Histogram, ReplicaStatus, Totals
+
+_OPTIONAL: Any = None
+"""The field may be absent, but is never null."""
 
 
 class _Shape(BaseModel):
@@ -53,9 +56,9 @@ class _Whole(_Head):
 
 
 class _Event(_Head):
-    usage: Usage = Field(None)
+    usage: Usage = _OPTIONAL
     """In the last event, if `stream_options.include_usage` is set. It then has no choices."""
-    timings: Timings = Field(None)
+    timings: Timings = _OPTIONAL
     """In the last event."""
 
 
@@ -90,8 +93,8 @@ class AssistantMessage(_Shape):
     role: Literal["assistant"]
     content: str | None
     """Null if there are only calls."""
-    reasoning_content: str = ""
-    tool_calls: list[ToolCall] = []
+    reasoning_content: str = _OPTIONAL
+    tool_calls: list[ToolCall] = _OPTIONAL
 
 
 class ChatChoice(_Shape):
@@ -104,12 +107,12 @@ class ChatChoice(_Shape):
 class ChatCompletion(_Whole):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
-    dropped_messages: list[int] = []
+    dropped_messages: list[int] = _OPTIONAL
     """The indices of the messages that `truncation` left out."""
 
 
 class FunctionCallPiece(_Shape):
-    name: str = ""
+    name: str = _OPTIONAL
     arguments: str
 
 
@@ -117,16 +120,16 @@ class ToolCallPiece(_Shape):
     """Only a call's first piece has its id, type and name."""
 
     index: int
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str = _OPTIONAL
+    type: Literal["function"] = _OPTIONAL
     function: FunctionCallPiece
 
 
 class Delta(_Shape):
-    role: Literal["assistant"] = "assistant"
-    content: str = ""
-    reasoning_content: str = ""
-    tool_calls: list[ToolCallPiece] = []
+    role: Literal["assistant"] = _OPTIONAL
+    content: str = _OPTIONAL
+    reasoning_content: str = _OPTIONAL
+    tool_calls: list[ToolCallPiece] = _OPTIONAL
 
 
 class ChatChunkChoice(_Shape):
@@ -139,7 +142,7 @@ class ChatChunkChoice(_Shape):
 class ChatCompletionChunk(_Event):
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]
-    dropped_messages: list[int] = []
+    dropped_messages: list[int] = _OPTIONAL
     """Once: the indices of the messages that `truncation` left out."""
 
 
@@ -185,7 +188,7 @@ class Model(_Shape):
     object: Literal["model"]
     created: int
     owned_by: str
-    parent: str = ""
+    parent: str = _OPTIONAL
     """The model, if this is one of its adapters."""
 
 
@@ -209,7 +212,7 @@ _Figures: Any = create_model(
 )
 
 
-class Replica(_Figures):  # type: ignore[misc]
+class Replica(_Figures):
     id: str
     cache_usage: float
     """The share of the cache that running sequences hold."""

@@ -35,6 +35,12 @@ def contract(document):
     return Contract(document)
 
 
+@pytest.fixture(scope="module")
+def api(document):
+    to_the_end = schemathesis.Config.from_dict({"max-stream-events": 10**6})
+    return schemathesis.openapi.from_dict(document, config=to_the_end)
+
+
 def check(contract, path, reply):
     contract.check_reply(path, reply.status_code, reply.headers, reply.content)
 
@@ -126,16 +132,16 @@ def send(server, contract):
 
 
 @pytest.mark.parametrize("path", [*SOUND, "/v1/models/{id}"])
-def test_no_request_that_schemathesis_makes_up_is_a_5xx(document, send, path):
-    operation = schemathesis.openapi.from_dict(document)[path]["POST" if path in SOUND else "GET"]
+def test_no_request_that_schemathesis_makes_up_is_a_5xx(api, send, path):
+    operation = api[path]["POST" if path in SOUND else "GET"]
     fuzz(st.one_of(operation.as_strategy(generation_mode=mode) for mode in GenerationMode), send)
     assert len(send.statuses) >= NUM_CASES // 2
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
-def test_nor_is_a_sound_request_with_a_few_of_its_fields(document, send, path):
+def test_nor_is_a_sound_request_with_a_few_of_its_fields(api, send, path):
     """Among a hundred made-up fields, one is nearly always refused. These reach the engine."""
-    operation = schemathesis.openapi.from_dict(document)[path]["POST"]
+    operation = api[path]["POST"]
 
     @st.composite
     def cases(draw):

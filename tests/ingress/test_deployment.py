@@ -4,6 +4,7 @@ import ray
 from ray.runtime_context import RuntimeContext
 
 from exserve.config import IngressConfig
+from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV
 from exserve.deployments.ingress.deployment import bind_ingress
 from exserve.deployments.transport import TRANSPORT_ENV
 
@@ -16,5 +17,5 @@ def test_the_ingress_inherits_the_environment_of_a_job_joined_after_import(monke
     assert deployment.num_replicas == 3
     assert deployment.ray_actor_options["runtime_env"] == {
         **job,
-        "env_vars": {"COLOUR": "red", **TRANSPORT_ENV},
+        "env_vars": {"COLOUR": "red", **TRANSPORT_ENV, **RELAY_ALLOCATOR_ENV},
     }

@@ -1,0 +1,26 @@
+"""Which arguments a forced call may have. LangChain's schemas do not say that there are no more."""
+
+import pytest
+
+from exserve.engine.text.tool_formats import HERMES
+from tests.tools.formats import TEMPLATES, tool, written
+from tests.tools.test_enforcing import allows
+
+LISTED = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_more"),
+    [
+        (LISTED, False),
+        (LISTED | {"additionalProperties": True}, True),
+        (LISTED | {"required": ["n", "m"]}, True),
+        (LISTED | {"allOf": [{"properties": {"m": {"type": "integer"}}}]}, True),
+        ({"type": "object"}, True),
+    ],
+)
+def test_a_call_has_only_the_listed_arguments(replicas, tags, parameters, takes_more):
+    replica = replicas(TEMPLATES[HERMES], tags)
+    fields = {"tools": [tool("add", parameters=parameters)], "tool_choice": "required"}
+    assert allows(replica, written(HERMES, ("add", '{"n": 5, "m": 6}')), **fields) == takes_more
+    assert takes_more or allows(replica, written(HERMES, ("add", '{"n": 5}')), **fields)
