@@ -16,7 +16,9 @@ _BLOCK = 512
 def measure(folder: Path, passages: Sequence[Passage]) -> Iterator[list[str]]:
     import exllamav2 as stock
 
-    model = stock.ExLlamaV2(stock.ExLlamaV2Config(str(folder)))
+    config = stock.ExLlamaV2Config(str(folder))
+    config.no_sdpa = True  # Its fallback without flash-attn, which in 0.3.2 is not causal.
+    model = stock.ExLlamaV2(config)
     model.load()
     size = -(-max(map(len, passages)) // _BLOCK) * _BLOCK
     caches = {

@@ -1,6 +1,6 @@
 """The architectures that ExLlamaV2 knows, and their sizes under each of the names in use."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, Field
 
@@ -45,6 +45,18 @@ def _any_of(*names: str | AliasPath, **options: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **options)
 
 
+class _Scaling(Settings):
+    rope_type: str | None = _any_of("rope_type", "type", default=None)
+    factor: Annotated[float, Field(gt=0, lt=2**31)] = 1
+    original_max_position_embeddings: Length = 2
+
+    @property
+    def least_context_len(self) -> int:
+        """Qwen's configs turn YaRN on without raising max_position_embeddings."""
+        is_yarn = self.rope_type == "yarn"
+        return round(self.factor * self.original_max_position_embeddings) if is_yarn else 0
+
+
 class _Sizes(Settings):
     vocab_size: Size
     hidden_size: Size = _any_of("hidden_size", "d_model", "n_embd")
@@ -66,6 +78,7 @@ class _Sizes(Settings):
         "n_positions",
         default=2048,
     )
+    rope_scaling: _Scaling | None = _any_of("rope_scaling", "rope_parameters", default=None)
 
 
 def exllama_name(content: dict[str, Any]) -> str | None:
@@ -84,7 +97,7 @@ def text_settings(content: dict[str, Any]) -> dict[str, Any]:
 
 def parse_outline(content: dict[str, Any]) -> Outline:
     sizes = parse(_Sizes, text_settings(content), "config.json")
-    num_heads = sizes.num_attention_heads
+    num_heads, scaling = sizes.num_attention_heads, sizes.rope_scaling or _Scaling()
     return Outline(
         vocab_size=sizes.vocab_size,
         hidden_size=sizes.hidden_size,
@@ -93,5 +106,5 @@ def parse_outline(content: dict[str, Any]) -> Outline:
         num_heads=num_heads,
         num_kv_heads=1 if sizes.multi_query else sizes.num_key_value_heads or num_heads,
         head_size=sizes.head_dim or sizes.hidden_size // num_heads,
-        context_len=sizes.max_position_embeddings,
+        context_len=max(sizes.max_position_embeddings, scaling.least_context_len),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from exllamav2.compat import test_gpu_peer_copy
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.folder import Checkpoint
+from exserve.engine.checkpoint.settings import read_json
 from exserve.engine.exllama.layer import Layer
 from exserve.engine.exllama.modules import Module, build, load
 from exserve.engine.exllama.placement import split_layers
+from exserve.engine.exllama.settings import respell
 from exserve.engine.runners.sizing import Memory, choose_context_len, choose_step_sizes
 from exserve.kernels.batch import Batch
 from exserve.kernels.selection import select_kernels
@@ -40,7 +42,8 @@ class ExllamaModel:
         kernels = select_kernels(config, self.device, self.dtype, is_exl2=False)
         self.kernels = replace(kernels, matmul_name="exllamav2 modules, exllamav2")
         max_tokens = sum(choose_step_sizes(config, on_cpu=False))
-        model = build(checkpoint, choose_context_len(shape, config), max_tokens)
+        settings = respell(read_json(checkpoint.folder / "config.json"))
+        model = build(checkpoint, settings, choose_context_len(shape, config), max_tokens)
         self.architecture = replace(
             shape, num_kv_heads=model.config.num_key_value_heads, head_size=model.config.head_dim
         )
@@ -57,7 +60,7 @@ class ExllamaModel:
         rooms[0] -= sum(module.weight_footprint() for module in ends)
         shares = list(zip(gpus, split_layers(len(layers), rooms), strict=True))
         places = [(module, gpu) for gpu, share in shares for i in share for module in layers[i]]
-        load(model, [(module, self.device) for module in ends] + places)
+        load(model, settings, [(module, self.device) for module in ends] + places)
         self._stages = [
             _Stage(gpu, [Layer(layers[i], self.kernels) for i in share]) for gpu, share in shares
         ]
@@ -103,8 +106,10 @@ def _layer_index(module: Module) -> int | None:
 
 
 def _move_batch(batch: Batch, device: torch.device) -> Batch:
-    tensors = {name: each for name, each in vars(batch).items() if isinstance(each, Tensor)}
-    return replace(batch, **{name: _move(each, device) for name, each in tensors.items()})
+    moved: dict[str, Any] = {
+        name: _move(each, device) for name, each in vars(batch).items() if isinstance(each, Tensor)
+    }
+    return replace(batch, **moved)
 
 
 def _move(tensor: Tensor, device: torch.device) -> Tensor:

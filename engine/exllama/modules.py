@@ -13,8 +13,7 @@ from exllamav2.linear import ExLlamaV2Linear
 from exllamav2.stloader import STFile, cleanup_stfiles
 
 from exserve.engine.checkpoint.folder import Checkpoint
-from exserve.engine.checkpoint.settings import read_json
-from exserve.engine.exllama.settings import respell
+from exserve.engine.exllama.corrections import correct_biases, correct_head_norms, correct_yarn
 from exserve.errors import ModelLoadError
 from exserve.kernels.exllama import tune
 
@@ -22,15 +21,16 @@ Module = Any
 """One of ExLlamaV2's, which carry no types."""
 
 
-def build(checkpoint: Checkpoint, context_len: int, max_tokens: int) -> ExLlamaV2:
+def build(
+    checkpoint: Checkpoint, settings: dict[str, Any], context_len: int, max_tokens: int
+) -> ExLlamaV2:
     """The modules, not yet loaded, with scratch space for `max_tokens` at once."""
-    config = _read_config(checkpoint.folder)
+    config = _read_config(settings)
     config.max_seq_len, config.max_input_len = context_len, max_tokens
     config.no_graphs = True  # The runner captures whole steps.
     config.checkpoint_fused_mlp = False
     config.checkpoint_offset_qzeros = bool(checkpoint.gptq and not checkpoint.gptq.zero_offset)
-    if config.architecture.startswith("Qwen3"):
-        config.arch.lm.headnorm = "rmsnorm"  # ExLlamaV2 0.3.2 subtracts a mean, and Qwen3 does not.
+    correct_head_norms(config)
     # Only the checkpoint's own files: ExLlamaV2 would take every one in the folder.
     config.tensor_file_map = {
         name: path
@@ -42,7 +42,9 @@ def build(checkpoint: Checkpoint, context_len: int, max_tokens: int) -> ExLlamaV
     return model
 
 
-def load(model: ExLlamaV2, places: Sequence[tuple[Module, torch.device]]) -> None:
+def load(
+    model: ExLlamaV2, settings: dict[str, Any], places: Sequence[tuple[Module, torch.device]]
+) -> None:
     scratch_bytes = max(module.scratch_space_fixed() for module, _ in places)
     model.device_context = {
         index: ExLlamaV2DeviceContext(model, index, scratch_bytes)
@@ -54,6 +56,8 @@ def load(model: ExLlamaV2, places: Sequence[tuple[Module, torch.device]]) -> Non
                 module.set_device_idx(device.index)
                 module.load()
                 torch.cuda.synchronize()  # It copies on streams of its own.
+        correct_biases(model)
+        correct_yarn(model, settings["rope_scaling"])
     except AssertionError as error:
         raise ModelLoadError(f"ExLlamaV2 cannot load {module.key}: {error}") from None
     finally:
@@ -63,8 +67,7 @@ def load(model: ExLlamaV2, places: Sequence[tuple[Module, torch.device]]) -> Non
             tune(module.q_handle, module.matrix_shape(), torch.device(module.device()))
 
 
-def _read_config(folder: Path) -> ExLlamaV2Config:
-    settings = respell(read_json(folder / "config.json"))
+def _read_config(settings: dict[str, Any]) -> ExLlamaV2Config:
     config = ExLlamaV2Config()
     with TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(settings))

@@ -27,6 +27,10 @@ def _rope(settings: dict[str, Any]) -> dict[str, Any]:
     gathered = settings.get("rope_parameters") or {}
     given = gathered.get("full_attention", gathered) | (settings.get("rope_scaling") or {})
     lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    scaling = {key: value for key, value in given.items() if key != "rope_type"}
+    scaling = {
+        key: value
+        for key, value in given.items()
+        if key not in ("rope_type", "partial_rotary_factor")
+    }
     scaling["type"] = given.get("rope_type") or given.get("type")  # Both at once are refused.
     return {key: given[key] for key in lifted if key in given} | {"rope_scaling": scaling}

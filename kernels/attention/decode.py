@@ -21,7 +21,7 @@ class Launch(NamedTuple):
     num_stages: int
 
 
-LAUNCHES = {None: Launch(2, 4, 2), 8: Launch(4, 4, 2), 4: Launch(4, 4, 2)}
+LAUNCHES = {None: Launch(2, 4, 2), 8: Launch(4, 4, 2), 4: Launch(4, 4, 3)}
 """By the cache's bits. Codes are small, so it takes more programs to keep the memory busy."""
 
 NARROW_LAUNCH = Launch(8, 1, 2)

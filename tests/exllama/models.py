@@ -1,13 +1,14 @@
 """Tiny random models of the architectures that only ExLlamaV2 runs, as transformers saves them."""
 
 import shutil
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.exl2_packer import pack_exl2
-from tests.families import WINDOW
+from tests.families import WINDOW, YARN_ROPE
 
 _SIZES = {
     "vocab_size": 1003,
@@ -32,7 +33,7 @@ ARCHITECTURES = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "gemma": _LIKE_LLAMA,
-    "glm4": _LIKE_LLAMA,
+    "glm4": _LIKE_LLAMA | {"rope_parameters": YARN_ROPE | {"rope_theta": 1e4}},
     "granite": _LIKE_LLAMA
     | {
         "embedding_multiplier": 2.0,
@@ -49,7 +50,7 @@ _QUANTIZED = ("_proj.weight", ".c_fc.weight", ".w1.weight", ".w2.weight", ".w3.w
 
 
 def write_model(folder, model_type):
-    config = AutoConfig.for_model(model_type, **_SIZES, **ARCHITECTURES[model_type])
+    config = AutoConfig.for_model(model_type, **_SIZES, **deepcopy(ARCHITECTURES[model_type]))
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():

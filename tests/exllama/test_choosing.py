@@ -13,6 +13,7 @@ from exserve.engine.exllama.placement import split_layers
 from exserve.engine.exllama.settings import respell
 from tests.checkpoint.support import edit_json, refusal
 from tests.engine.driving import open_generator
+from tests.families import YARN_ROPE
 from tests.tiny import CONFIG, write_tiny_model
 
 _TEXT = {key: value for key, value in CONFIG.items() if key != "architectures"}
@@ -44,6 +45,15 @@ def mixtral_folder(tmp_path_factory):
         (_TEXT | {"model_type": "phi3", "partial_rotary_factor": 0.75}, _TINY),
         (_TEXT | {"rope_parameters": {"partial_rotary_factor": 0.5}}, _TINY),
         ({"model_type": "mistral3", "text_config": _TEXT}, _TINY),
+        (
+            _TEXT
+            | {
+                "model_type": "qwen3_moe",
+                "max_position_embeddings": 512,
+                "rope_scaling": YARN_ROPE,
+            },
+            _TINY,
+        ),
         (_DBRX | {"model_type": "dbrx"}, _TINY),
         (_GPT2 | {"model_type": "gpt2"}, Outline(50257, 768, 3072, 12, 12, 12, 64, 1024)),
         (

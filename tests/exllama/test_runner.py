@@ -73,7 +73,7 @@ def by_stock(folder):
     path = folder / "config.json"
     path.write_text(json.dumps(respell(json.loads(path.read_text()))))
     config = ExLlamaV2Config(str(folder))
-    config.no_flash_attn = True
+    config.no_sdpa = True  # Its fallback without flash-attn, which in 0.3.2 is not causal.
     model = ExLlamaV2(config)
     model.load()
     return lambda ids: model.forward(ids)[..., : config.vocab_size]
@@ -97,7 +97,13 @@ def test_in_exl2_each_matches_its_decoded_weights(model_type, tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "is_exl2"),
-    [("mixtral", True), ("mixtral", False), ("cohere", True), ("glm4", False), ("gpt2", False)],
+    [
+        ("mixtral", True),
+        ("mixtral", False),
+        ("cohere", True),
+        ("starcoder2", False),
+        ("gpt2", False),
+    ],
 )
 def test_it_matches_stock_exllamav2(model_type, is_exl2, tmp_path):
     folder = write_model(tmp_path / "model", model_type)
@@ -130,7 +136,7 @@ def test_it_matches_the_native_runner_on_the_sample_checkpoint(sample_folder):  
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3"])
 def test_the_native_families_run_on_it_too(family, tmp_path):
-    options = FAMILIES[family] | ({"rope_scaling": None} if family == "gemma3" else {})
+    options = FAMILIES[family]
     folder = write_tiny_model(tmp_path / "exl2", exl2=True, **options)
     twin = write_decoded_twin(tmp_path / "twin", **options)
     assert_matches_transformers(folder, twin, "cuda", runner="exllamav2")

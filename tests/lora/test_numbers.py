@@ -70,7 +70,7 @@ def test_each_row_of_a_batch_matches_its_merged_model(format_, options, device, 
 
 
 PATTERNS = {
-    "rank_pattern": {"v_proj": 2, r"layers\.1\..*proj": 12},
+    "rank_pattern": {r"layers\.1\..*proj": 12, "v_proj": 2},  # Older versions of peft sort these.
     "alpha_pattern": {"0.mlp.down_proj": 40, "k_proj": 1},
 }
 PEFT_CASES = {
