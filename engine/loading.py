@@ -1,6 +1,5 @@
 """From a checkpoint and its settings to a generator that is ready to serve."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -19,7 +18,7 @@ from exserve.engine.model.weights import Weights
 from exserve.engine.processors.grammar import compiler_for
 from exserve.engine.runners.base import Draw, Runner
 from exserve.engine.runners.model import Model
-from exserve.engine.runners.native import NativeRunner
+from exserve.engine.runners.model_runner import ModelRunner
 from exserve.engine.runners.sizing import choose_capacity, choose_context_len
 from exserve.engine.sampling import Sampling
 from exserve.engine.scheduling.plan import Plan, Row
@@ -61,16 +60,15 @@ def load_runner(
     adapters: Sequence[Adapter] = (),
 ) -> Runner:
     try:
-        model: Model[Any]
-        if needs_exllamav2(checkpoint.architecture, config):
-            model = borrowed = load_exllama_model(checkpoint, config)
-            max_graph_tokens: float = borrowed.max_graph_tokens
-        else:
-            model, max_graph_tokens = load_decoder(checkpoint, config, adapters), math.inf
+        model: Model[Any] = (
+            load_exllama_model(checkpoint, config)
+            if needs_exllamav2(checkpoint.architecture, config)
+            else load_decoder(checkpoint, config, adapters)
+        )
         capacity = choose_capacity(model, config)
         if on_gpu := model.device.type == "cuda":
             on_warm_up()
-        runner = NativeRunner(model, capacity, vocab_size, max_graph_tokens)
+        runner = ModelRunner(model, capacity, vocab_size)
         if on_gpu:
             _warm_up(runner)
     except torch.OutOfMemoryError:

@@ -67,7 +67,6 @@ class ExllamaModel:
 
     @property
     def max_graph_tokens(self) -> float:
-        """A longer step cannot be captured, or gains nothing by it."""
         stage, *others = self._stages
         limits = (layer.max_unsynced_tokens for layer in stage.layers)
         return 0 if others else min(MAX_GRAPH_TOKENS, *limits)

@@ -33,6 +33,7 @@ class Decoder:
         self.kernels = kernels
         self.device, self.dtype = weights.device, weights.dtype
         self.has_adapters = bool(adapters)
+        self.max_graph_tokens = torch.inf if kernels.is_async else 0
         loras = Loras(adapters, architecture, self.device, self.dtype)
         self._embedding = weights.dense("model.embed_tokens")
         self._layers = list(_load_layers(architecture, weights, loras, context_len))

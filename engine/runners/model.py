@@ -31,6 +31,10 @@ class Model(Protocol[Cache]):
     @property
     def has_adapters(self) -> bool: ...
 
+    @property
+    def max_graph_tokens(self) -> float:
+        """A longer step cannot be captured, or gains nothing by it."""
+
     def new_cache(self, num_pages: int) -> Cache: ...
 
     def __call__(

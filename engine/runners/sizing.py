@@ -11,7 +11,7 @@ from exserve.config import ModelConfig
 from exserve.engine.checkpoint.architecture import Outline
 from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.model import Model, parts_of
-from exserve.engine.runners.native import MAX_SCORED_ROWS
+from exserve.engine.runners.model_runner import MAX_SCORED_ROWS
 from exserve.errors import ModelLoadError
 from exserve.kernels.selection import Kernels
 

@@ -1,6 +1,5 @@
 """The runner: it feeds a model its plans, and samples from its logits."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, product
@@ -23,15 +22,9 @@ MAX_SCORED_ROWS = 256
 """Prompt scores run the head in slices: 4,096 rows of a 128k vocabulary would take 2 GB."""
 
 
-class NativeRunner:
+class ModelRunner:
     @torch.inference_mode()
-    def __init__(
-        self,
-        model: Model[Any],
-        capacity: Capacity,
-        vocab_size: int,
-        max_graph_tokens: float = math.inf,
-    ) -> None:
+    def __init__(self, model: Model[Any], capacity: Capacity, vocab_size: int) -> None:
         self.capacity = capacity
         self._model = model
         self._device = device = model.device
@@ -42,12 +35,8 @@ class NativeRunner:
 
         self._cache = model.new_cache(capacity.num_pages)
         self._inputs = Inputs(capacity, device)
-        shapes = (
-            graph_shapes(capacity, kernels.captures_prefills, model.has_adapters)
-            if kernels.is_async
-            else []
-        )
-        shapes = [shape for shape in shapes if shape.num_tokens <= max_graph_tokens]
+        shapes = graph_shapes(capacity, kernels.captures_prefills, model.has_adapters)
+        shapes = [shape for shape in shapes if shape.num_tokens <= model.max_graph_tokens]
         self._graphs = Graphs(partial(model, cache=self._cache), self._inputs, shapes)
 
         # What `forward` leaves for `sample`.
