@@ -1,0 +1,83 @@
+"""That the allocator's settings stop the creep, and reach the processes that they are for."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import psutil
+import pytest
+import ray
+
+from exserve import ModelReplica
+from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV, REPLICA_ALLOCATOR_ENV, for_engine
+from exserve.naming import DEFAULT_APP_NAME, INGRESS_NAME, deployment_name
+from tests.cluster.files import DOCKERFILE
+from tests.serving import replica_statuses
+
+# Calls come and go as in an actor: each touches the top of its stack, among smaller blocks.
+CALLS = """
+import ctypes, random
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+libc.free.argtypes = [ctypes.c_void_p]
+
+def resident_pages():
+    return int(open("/proc/self/statm").read().split()[1])
+
+def replace(blocks, size):
+    index = rng.randrange(len(blocks))
+    libc.free(blocks[index])
+    blocks[index] = libc.malloc(size)
+    ctypes.memset(blocks[index] + size - 4096, 1, 4096)
+
+rng, stacks, others, before = random.Random(0), [None] * 80, [None] * 80, resident_pages()
+for _ in range(10_000):
+    replace(stacks, 2**18)
+    replace(others, rng.randrange(4096, 2**15))
+print(resident_pages() - before)
+"""
+
+
+def pages_taken(variables):
+    return int(subprocess.check_output([sys.executable, "-S", "-c", CALLS], env=variables))
+
+
+def settings_of(name_part):
+    names = ray.util.list_named_actors(all_namespaces=True)
+    name = next(each for each in names if name_part in each["name"])
+    environ = ray.get(ray.get_actor(**name).__ray_call__.remote(lambda _: dict(os.environ)))
+    return {key: environ.get(key) for key in RELAY_ALLOCATOR_ENV}
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize("variables", [RELAY_ALLOCATOR_ENV, REPLICA_ALLOCATOR_ENV])
+def test_the_stacks_of_past_calls_do_not_stay_resident(variables):
+    assert pages_taken(variables) < pages_taken({}) / 3
+
+
+def test_every_process_on_a_requests_path_has_them_but_the_engine(server):
+    assert settings_of("SERVE_PROXY") == RELAY_ALLOCATOR_ENV
+    assert settings_of(f"{DEFAULT_APP_NAME}#{INGRESS_NAME}#") == RELAY_ALLOCATOR_ENV
+    assert settings_of(f"{DEFAULT_APP_NAME}#{deployment_name('tiny')}#") == REPLICA_ALLOCATOR_ENV
+    (status,) = replica_statuses(deployment_name("tiny"), DEFAULT_APP_NAME)
+    assert not psutil.Process(status.engine_pid).environ().keys() & REPLICA_ALLOCATOR_ENV.keys()
+
+
+def test_the_image_gives_them_to_its_proxies():
+    assert {f"{key}={value}" for key, value in RELAY_ALLOCATOR_ENV.items()} <= {*DOCKERFILE.split()}
+
+
+def test_a_models_own_setting_wins_and_reaches_its_engine():
+    own = {"MALLOC_ARENA_MAX": "3"}
+    model = {
+        "model": "a/b",
+        "device": "cpu",
+        "ray_actor_options": {"runtime_env": {"env_vars": own}},
+    }
+    env_vars = ModelReplica.bind(model)._bound_deployment.ray_actor_options["runtime_env"][
+        "env_vars"
+    ]
+    assert env_vars.items() >= (REPLICA_ALLOCATOR_ENV | own).items()
+    assert {k: v for k, v in for_engine(env_vars).items() if k.startswith("MALLOC")} == own
