@@ -1,4 +1,4 @@
-"""Which arguments a forced call may have. LangChain's schemas do not say that there are no more."""
+"""Which arguments a forced call may have."""
 
 import pytest
 
@@ -12,14 +12,16 @@ LISTED = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
 @pytest.mark.parametrize(
     ("parameters", "takes_more"),
     [
-        (LISTED, False),
+        (LISTED | {"additionalProperties": False}, False),
+        (LISTED, True),
+        ({"type": "object", "properties": {}}, True),
         (LISTED | {"additionalProperties": True}, True),
         (LISTED | {"required": ["n", "m"]}, True),
         (LISTED | {"allOf": [{"properties": {"m": {"type": "integer"}}}]}, True),
         ({"type": "object"}, True),
     ],
 )
-def test_a_call_has_only_the_listed_arguments(replicas, tags, parameters, takes_more):
+def test_a_call_may_have_more_arguments_unless_its_schema_says_no(replicas, tags, parameters, takes_more):
     replica = replicas(TEMPLATES[HERMES], tags)
     fields = {"tools": [tool("add", parameters=parameters)], "tool_choice": "required"}
     assert allows(replica, written(HERMES, ("add", '{"n": 5, "m": 6}')), **fields) == takes_more

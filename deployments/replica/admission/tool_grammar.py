@@ -14,7 +14,6 @@ _UP_TO_NAME = r'/\s*\[?\s*\{\s*("(id|type|arguments|parameters)"(?s:.*))?"name"\
 """The start of whatever the parser could take for a call without an opener."""
 _TYPED = '"type": "function", '
 """Llama 3 often copies this from the tools in its prompt."""
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,7 @@ class ToolGrammar:
 
 
 def _arguments(parameters: dict[str, Any] | None) -> str:
-    if parameters is None:
-        return '"{}"'
-    # JSON Schema would allow more, but no function takes an argument that the model made up.
-    closed = {"additionalProperties": False} if _lists_every_argument(parameters) else {}
-    return json_rule({"type": "object", **closed, **parameters})
-
-
-def _lists_every_argument(parameters: dict[str, Any]) -> bool:
-    properties, required = parameters.get("properties"), parameters.get("required", [])
-    return (
-        parameters.keys() <= _PLAIN_KEYWORDS
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )
+    return '"{}"' if parameters is None else json_rule({"type": "object", **parameters})
 
 
 def _literal(text: str) -> str:
