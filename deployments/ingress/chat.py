@@ -1,8 +1,9 @@
 """The shapes of /v1/chat/completions."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import ConfigDict
+from pydantic import BeforeValidator, ConfigDict
 
 from exserve.deployments.ingress.calls import (
     GENERATION_FIELDS,
@@ -21,6 +22,9 @@ from exserve.request import Request
 from exserve.request.values import Count
 from exserve.validation import Schema
 
+_OR_OFF = BeforeValidator(lambda count: 0 if count is False else count)
+_OR_AUTO = BeforeValidator(lambda switch: None if switch in ("auto", "") else switch)
+
 
 class ChatFields(Schema):
     """Those that a chat spells in a way of its own."""
@@ -29,9 +33,9 @@ class ChatFields(Schema):
 
     logprobs: bool = False
     """Whether to report each token's log-probability."""
-    top_logprobs: Count = 0
+    top_logprobs: Annotated[Count, _OR_OFF] = 0
     """How many of the likeliest tokens to add to each."""
-    enable_thinking: bool | None = None
+    enable_thinking: Annotated[bool | None, _OR_AUTO] = None
     """Passed to the chat template, unless `chat_template_kwargs` has it too."""
 
 

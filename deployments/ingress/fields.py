@@ -25,7 +25,7 @@ UNSUPPORTED: Neutral = {
     **_each("prompt_embeds", "", []),
     **_each("add_bos_token", True),
     # Over HTTP, `model` names it
-    **_each("adapter", ""),
+    **_each("adapter", "", False),
     # OpenAI
     **_each("functions", []),
     **_each("function_call", "none", "auto"),

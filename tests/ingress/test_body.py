@@ -73,6 +73,7 @@ async def test_a_byte_order_mark_and_curls_content_type_are_fine(encoding):
         (COMPLETIONS, {"logprobs": False, "logit_bias": [], "stream_options": {}}, {}),
         (CHAT, {"logprobs": 1, "top_logprobs": 2.0}, {"logprobs": True, "top_logprobs": 2}),
         (CHAT, {"top_logprobs": "0", "best_of": "1"}, {}),
+        (CHAT, {"top_logprobs": False, "adapter": False, "enable_thinking": "auto"}, {}),
         (
             CHAT,
             {"tool_choice": "None", "truncation": "AUTO", "response_format": {"type": "Text"}},
