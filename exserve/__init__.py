@@ -68,8 +68,12 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("config", "request"):
+    if name in ("config", "request", "validation"):
         return import_module(f"exserve.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'exserve' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

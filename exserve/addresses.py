@@ -1,4 +1,13 @@
-"""How to name a Ray that listens on loopback alone."""
+"""Loopback addresses, and how to name a Ray that listens on one alone."""
+
+from ipaddress import ip_address
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def pin_loopback(address: str) -> str:

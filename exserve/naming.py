@@ -4,6 +4,7 @@ import hashlib
 import re
 from urllib.parse import unquote
 
+API_KEY_VARIABLE = "EXSERVE_API_KEY"
 DEFAULT_APP_NAME = "exserve"
 INGRESS_NAME = "Ingress"
 

@@ -88,8 +88,8 @@ class ModelService:
             checkpoint, codec = await asyncio.to_thread(read_model, config)
             draft = await asyncio.to_thread(find_draft_model, config, codec)
             adapters = await asyncio.to_thread(read_adapters, config, checkpoint)
-            order = Open(checkpoint.folder, config, codec.vocabulary, draft, adapters)
-            ready = await engine.open(order, on_warm_up)
+            opening = Open(checkpoint.folder, config, codec.vocabulary, draft, adapters)
+            ready = await engine.open(opening, on_warm_up)
             return cls(config, checkpoint, codec, engine, ready, adapters)
         except BaseException:
             await engine.close()

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from exserve.cli import chatter, processes
-from exserve.cli.config_file import is_config_file, read_config_file
+from exserve.cli.config_file import read_target
+from exserve.cli.exits import FAILED, status_of
 from exserve.cli.preflight import check_address, preflight
 from exserve.cli.progress import Progress
 from exserve.cli.settings import Flags, Settings
 from exserve.cli.terminal import complain, note, stderr, stdout
-from exserve.config import API_KEY_VARIABLE
 from exserve.errors import ConfigError, ExserveError, ModelLoadError
+from exserve.naming import API_KEY_VARIABLE
 
 _STOPPING = "Stopping. Open streams get {:g} s to finish; Ctrl-C skips the wait."
 
@@ -27,8 +28,8 @@ _STOPPING = "Stopping. Open streams get {:g} s to finish; Ctrl-C skips the wait.
 def run(
     target: str, flags: Flags, address: str | None, *, detach: bool = False, verbose: bool = False
 ) -> NoReturn:
-    """Serve until a signal (exit status 0) or a failure (one line on stderr, and status 1)."""
-    status, log_file = 1, None
+    """Serve until a signal (exit status 0) or a failure (one line on stderr)."""
+    status, log_file = FAILED, None
     try:
         processes.interrupt_on_signals()
         processes.adopt_orphans()
@@ -45,6 +46,7 @@ def run(
     except KeyboardInterrupt:
         status = 0
     except ExserveError as error:
+        status = status_of(error)
         complain(error)
         if log_file and log_file.stat().st_size:
             note((f"The log is in {log_file}", "dim"))
@@ -61,10 +63,6 @@ def run(
         finally:
             # An ordinary exit would wait for the pool's threads, which may be stuck for good.
             os._exit(status)
-
-
-def read_target(target: str) -> Settings:
-    return read_config_file(Path(target)) if is_config_file(target) else Settings.for_model(target)
 
 
 def _serve(settings: Settings, address: str | None, detach: bool, log_file: Path | None) -> None:

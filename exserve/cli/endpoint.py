@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from ipaddress import ip_address
 from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,8 +14,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
-from exserve.config import API_KEY_VARIABLE
+from exserve.addresses import is_loopback
 from exserve.errors import ConfigError, ExserveError
+from exserve.naming import API_KEY_VARIABLE
 
 _DEFAULT_PORT = 8000
 _CONNECT_TIMEOUT_S = 10
@@ -157,13 +157,6 @@ def error_message(content: object) -> str:
         if isinstance(content, dict) and content.get(key):
             content = content[key]
     return str(content)[:_MAX_REASON_LEN]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _base_url(url: str) -> str:

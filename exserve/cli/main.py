@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from exserve.cli.exits import INTERRUPTED, UNWELL, status_of
 from exserve.cli.terminal import complain, note, tolerate_any_text
 from exserve.errors import ExserveError
+from exserve.naming import API_KEY_VARIABLE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
-API_KEY_VARIABLE = "EXSERVE_API_KEY"  # As in `exserve.config`, which is too slow for --help.
-FAILED, UNWELL, INTERRUPTED = 1, 3, 130
-"""Exit statuses. `UNWELL`: the command did its work, and found a fault. typer's own is 2."""
 
 # A rich traceback could show the API key among the locals.
 app = typer.Typer(
@@ -240,7 +239,7 @@ def _ending_cleanly() -> Iterator[None]:
         yield
     except ExserveError as error:
         complain(error)
-        raise typer.Exit(FAILED) from None
+        raise typer.Exit(status_of(error)) from None
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
 

@@ -12,7 +12,7 @@ from exserve.cli.settings import HttpOptions, Settings
 from exserve.cli.terminal import size
 from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.local import count_local_cores, count_local_gpus
-from exserve.engine.checkpoint.adapter import Adapter
+from exserve.engine.checkpoint.adapter import Adapter, locate_adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.locate import locate
 from exserve.errors import ConfigError
@@ -94,7 +94,7 @@ def _fetch(model: ModelConfig, progress: Progress) -> ModelConfig:
         folder = _open(draft, progress).folder
         speculation = speculation.model_copy(update={"draft_model": str(folder)})
     adapters = {
-        name: str(Adapter.open(name, source, checkpoint).folder)
+        name: str(_open_adapter(name, source, checkpoint, progress).folder)
         for name, source in model.adapters.items()
     }
     folders = {"model": str(checkpoint.folder), "speculation": speculation, "adapters": adapters}
@@ -112,6 +112,12 @@ def _open(model: str, progress: Progress) -> Checkpoint:
     return Checkpoint.open(folder.absolute())
 
 
+def _open_adapter(name: str, source: str, base: Checkpoint, progress: Progress) -> Adapter:
+    folder = locate_adapter(name, source, partial(progress.enter, source, "downloading"))
+    progress.finish(source, f"Downloaded {source}")
+    return Adapter.open(name, str(folder), base)
+
+
 def check_gpus(app: AppConfig, num_gpus: int) -> None:
     """Refuse replicas that would wait for ever for a GPU. Sleeping models can take turns."""
     from exserve.deployments.app import gpu_share
@@ -122,7 +128,7 @@ def check_gpus(app: AppConfig, num_gpus: int) -> None:
         if (share := gpu_share(model, has_gpus=num_gpus > 0))
     ]
     if on_gpu and not num_gpus:
-        raise ConfigError("device is cuda, but no GPU was found; set device to auto or cpu")
+        raise ConfigError(_why_a_gpu(next(m for m in app.models.values() if gpu_share(m, False))))
     awake = [share for share, count in on_gpu for _ in range(count)]
     guests = [[], *([share] for share, count in on_gpu if count == 0)]
     if (needed := max(_gpus_needed(awake + guest) for guest in guests)) > num_gpus:
@@ -130,6 +136,16 @@ def check_gpus(app: AppConfig, num_gpus: int) -> None:
             f"the replicas need {needed} GPUs and this machine has {num_gpus}; lower --replicas, "
             "or let them share one with ray_actor_options.num_gpus in a config file"
         )
+
+
+def _why_a_gpu(model: ModelConfig) -> str:
+    if model.gpus_per_replica > 1:
+        return f"gpus_per_replica is {model.gpus_per_replica}, but no GPU was found; remove it"
+    if model.runner == "exllamav2":
+        return "runner is exllamav2, but no GPU was found; set runner to auto"
+    if model.device == "auto":
+        return "accelerator_type is set, but no GPU was found; remove it, or set device to cpu"
+    return "device is cuda, but no GPU was found; set device to auto or cpu"
 
 
 def share_cores(app: AppConfig, num_gpus: int) -> AppConfig:

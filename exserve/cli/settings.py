@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, SecretStr, ValidationError, model_validator
 
+from exserve.cli.exits import UsageError
 from exserve.config import AppConfig, Config, ModelConfig
-from exserve.config.values import AS_INTEGER, AS_SECONDS, File, Name, Seconds, anchor_model
+from exserve.config.paths import File, anchor_model
+from exserve.config.problems import describe
+from exserve.config.values import AS_INTEGER, AS_SECONDS, Name, Seconds
 from exserve.errors import ConfigError
 from exserve.naming import DEFAULT_APP_NAME
 
@@ -104,13 +107,16 @@ class Flags:
         given = _given(config)
         if "replicas" in flags:
             given.pop("autoscaling", None)
+        given |= {field: getattr(self, flag) for field, flag in flags.items()}
         try:
-            return config.parse(given | {key: getattr(self, flag) for key, flag in flags.items()})
-        except ConfigError as error:
-            field, _, reason = str(error).partition(": ")
-            if field not in flags:
-                raise
-            raise ConfigError(f"--{flags[field].replace('_', '-')}: {reason}") from None
+            return config.model_validate(given)
+        except ValidationError as error:
+            problem, line = error.errors()[0], describe(error, type(config))
+            if not problem["loc"]:
+                raise ConfigError(line) from None
+            field = str(problem["loc"][0])
+            kind = UsageError if problem["type"] == "value_error" else ConfigError
+            raise kind(f"--{flags[field].replace('_', '-')}{line.removeprefix(field)}") from None
 
 
 def _given(config: Config) -> dict[str, Any]:

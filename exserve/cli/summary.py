@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from exserve.cli.endpoint import is_loopback
+from exserve.addresses import is_loopback
 from exserve.cli.terminal import note
 from exserve.client.overview import ModelOverview
 from exserve.config import API_KEY_VARIABLE, AppConfig
@@ -55,10 +55,10 @@ def print_summary(summary: Summary, log_file: Path | None = None) -> None:
     _row("Page", summary.url.removesuffix("v1"))
     _row("Chat", _chat_line(summary, example))
     _row("Ray", f"RAY_ADDRESS={shlex.quote(summary.ray_address)}")
-    for label, path in zip(
-        ("Logs", ""), filter(None, (log_file, summary.log_folder)), strict=False
-    ):
-        _row(label, str(path))
+    if log_file:
+        _row("Log", str(log_file))
+    if summary.log_folder:
+        _row("Logs", summary.log_folder)
     note()
     note(curl_line(summary.url, example, has_key))
 

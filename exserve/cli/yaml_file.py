@@ -29,7 +29,11 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         was_for_ray = self._is_for_ray
         self._is_for_ray |= isinstance(index, yaml.ScalarNode) and index.value == "runtime_env"
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
+        if is_alias and self._is_for_ray and isinstance(node, yaml.ScalarNode) and not node.style:
+            # Its anchor may lie outside, where it was left as text.
+            node = yaml.ScalarNode(self.resolve(type(node), node.value, (True, False)), node.value)
         self._is_for_ray = was_for_ray
         return node
 

@@ -5,9 +5,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from exserve.config.base import Config
-from exserve.config.ingress import API_KEY_VARIABLE, IngressConfig
+from exserve.config.ingress import IngressConfig
 from exserve.config.layout import dotted
 from exserve.config.model import ModelConfig, NamedEmbedding, RequestLimits, SpeculationConfig
+from exserve.naming import API_KEY_VARIABLE
 
 __all__ = [
     "API_KEY_VARIABLE",

@@ -1,5 +1,6 @@
 """What all settings share."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
@@ -10,6 +11,9 @@ from exserve.config.problems import describe
 from exserve.config.values import fold
 from exserve.errors import ConfigError
 from exserve.validation import Schema
+
+# Inside braces, YAML makes a key with no value of the end of `32,768`, and of `api_key:secret`.
+_STRAY_VALUE = re.compile(r"^\d|[:=]")
 
 
 class Config(Schema):
@@ -24,10 +28,10 @@ class Config(Schema):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        """An unknown key stays, to be refused: `{cache_tokens: 32,768}` has a null key 768."""
+        """A stray value stays, to be refused as a key."""
         if not isinstance(data, Mapping):
             return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        return {k: v for k, v in data.items() if v is not None or _STRAY_VALUE.search(str(k))}
 
     @field_validator("*", mode="before")
     @classmethod

@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
+from exserve.config.paths import File
 from exserve.config.scaling import IngressScaling
-from exserve.config.values import AS_INTEGER, Bytes, Count, File, Seconds
-
-API_KEY_VARIABLE = "EXSERVE_API_KEY"
+from exserve.config.values import AS_INTEGER, Bytes, Count, Seconds
 
 
 def _absolute(path: str) -> str:

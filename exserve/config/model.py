@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from exserve.config.base import Config
+from exserve.config.paths import File, FileOrJinja, FolderOrHubId
 from exserve.config.resources import ActorOptions
 from exserve.config.scaling import ModelScaling
 from exserve.config.values import (
@@ -14,9 +15,6 @@ from exserve.config.values import (
     AS_INTEGER,
     AS_SWITCH,
     Count,
-    File,
-    FileOrJinja,
-    FolderOrHubId,
     Integer,
     Name,
     Number,

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from exserve.config.base import Config
 from exserve.config.layout import KeysOf
-from exserve.config.values import AS_BYTES, AS_NUMBER, Name
+from exserve.config.values import AS_MEMORY, AS_NUMBER, Name
 
-Amount = Annotated[float, Field(ge=0), AS_NUMBER]
+_KEPT_WHOLE = AfterValidator(lambda amount: int(amount) if amount.is_integer() else amount)
+Amount = Annotated[float, Field(ge=0), AS_NUMBER, _KEPT_WHOLE]
 
 
 class _ActorOptions(Config):
@@ -16,7 +17,7 @@ class _ActorOptions(Config):
 
     num_cpus: Amount | None = None
     num_gpus: Amount | None = None
-    memory: Annotated[float, Field(ge=0), AS_BYTES] | None = None
+    memory: Annotated[float, Field(ge=0), AS_MEMORY, _KEPT_WHOLE] | None = None
     accelerator_type: Name | None = None
     resources: dict[str, Amount] | None = None
     runtime_env: Any = None

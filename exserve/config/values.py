@@ -1,25 +1,26 @@
-"""Numbers, choices and paths, as people write them in a file or a flag."""
+"""Numbers and choices, as people write them in a file or a flag."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
-from pathlib import Path
+from functools import reduce
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import BeforeValidator, Field
+
+Units = Mapping[str, int | Decimal]
 
 _QUANTITY = re.compile(
     r"""(?P<number> [-+]? (?:
-        [1-9]\d{0,2} (?: [,\ '] \d{3} )+                      # 32,768
-        | (?: \d[\d_]* \.? \d* | \.\d+ ) (?: e[-+]?\d{1,2} )?  # 32_768, 0.5, .5, 1e6
+        [1-9]\d{0,2} (?: [,\ '] \d{3} )+                         # 32,768
+        | (?: \d[\d_]* \.? [\d_]* | \.\d+ ) (?: e[-+]?\d{1,3} )?  # 32_768, 0.5, .5, 1e6
     ))
     \ ? (?P<unit> [a-z%]* )""",
     re.VERBOSE,
 )
-_HEXADECIMAL = re.compile(r"0x[\da-f]+")
-_POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_OTHER_BASE = re.compile(r"\+?0(x[\da-f][\da-f_]*|b[01][01_]*)")
+_CLOCK = re.compile(r"\d+(:[0-5]?\d){1,2}(\.\d*)?")  # 1:30, 1:00:00
 
 _MULTIPLES = {"k": 2**10, "m": 2**20}
 _BYTE_UNITS = {"b": 1} | {
@@ -27,6 +28,7 @@ _BYTE_UNITS = {"b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _CACHE_BITS = {"4": 4, "q4": 4, "8": 8, "q8": 8, "16": None, "fp16": None, "none": None}
 
@@ -40,28 +42,36 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def _reads(expected: str, units: Mapping[str, int | Decimal], *, whole: bool) -> BeforeValidator:
-    """Turns text into a number, whose range pydantic then checks."""
+def _reads(expected: str, units: Units, *, whole: bool, switches: bool = False) -> BeforeValidator:
+    """Turns text into a number, whose range pydantic then checks.
+
+    With `switches`, true is 1 and false is 0, as in `max_surge_percent: off`.
+    """
 
     def read(value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError(f"expected {expected}")
-        if not isinstance(value, str):
+        if not isinstance(value, str | bool):
             return value
-        text = _plain(value)
-        if _HEXADECIMAL.fullmatch(text):
-            return int(text, 16)
-        if whole and _POINT_OR_THOUSANDS.fullmatch(text):
-            raise ValueError("the point could mark a fraction or thousands; leave it out")
-        found = _QUANTITY.fullmatch(text)
-        if not found or found["unit"] not in ("", *units):
+        text = _plain(str(value))
+        if switches and text in _SWITCHES:
+            return int(_SWITCHES[text])
+        if (amount := _amount(text, units)) is None:
             raise ValueError(f"expected {expected}")
-        amount = Decimal(re.sub("[, '_]", "", found["number"])) * units.get(found["unit"], 1)
         if whole and amount != int(amount):
             raise ValueError(f"expected {expected}, with no fraction")
         return int(amount) if whole else float(amount)
 
     return BeforeValidator(read)
+
+
+def _amount(text: str, units: Units) -> Decimal | None:
+    if _OTHER_BASE.fullmatch(text):
+        return Decimal(int(text.replace("_", ""), 0))
+    if "s" in units and _CLOCK.fullmatch(text):
+        return reduce(lambda total, part: 60 * total + part, map(Decimal, text.split(":")))
+    found = _QUANTITY.fullmatch(text)
+    if not found or found["unit"] not in ("", *units):
+        return None
+    return Decimal(re.sub("[, '_]", "", found["number"])) * units.get(found["unit"], 1)
 
 
 def _cache_bits(value: Any) -> int | None:
@@ -72,21 +82,22 @@ def _cache_bits(value: Any) -> int | None:
 
 def _switch(section: Any) -> Any:
     """`true` stands for a section with its defaults, and `false` for none."""
-    if fold(section) in ("true", "yes", "on"):
-        return {}
-    return None if fold(section) in ("false", "no", "off", "none") else section
+    if (word := fold(section)) in (*_SWITCHES, "none"):
+        return {} if _SWITCHES.get(word) else None
+    return section
 
 
 AS_CACHE_BITS = BeforeValidator(_cache_bits)
 AS_DTYPE = BeforeValidator(lambda name: _DTYPES.get(fold(name), name))
 AS_SWITCH = BeforeValidator(_switch)
-AS_INTEGER = _reads("a whole number", {}, whole=True)
+AS_INTEGER = _reads("a whole number", {}, whole=True, switches=True)
 AS_COUNT = _reads("a whole number, such as 32768 or 32k", _MULTIPLES, whole=True)
 AS_BYTES = _reads("a number of bytes, such as 16777216 or 16MiB", _BYTE_UNITS, whole=True)
-AS_PERCENT = _reads("a whole percentage, such as 25", {"%": 1}, whole=True)
+AS_MEMORY = _reads("a number of bytes, such as 2.5GiB", _BYTE_UNITS, whole=False)
+AS_PERCENT = _reads("a whole percentage, such as 25", {"%": 1}, whole=True, switches=True)
 AS_NUMBER = _reads("a number, such as 2 or 0.5", _MULTIPLES, whole=False)
-AS_SECONDS = _reads("a number of seconds, such as 60 or 0.5", {"s": 1}, whole=False)
-AS_SHARE = _reads("a share, such as 0.9 or 90%", {"%": Decimal("0.01")}, whole=False)
+AS_SECONDS = _reads("a number of seconds, such as 60 or 0.5", {"s": 1}, whole=False, switches=True)
+AS_SHARE = _reads("a share, such as 0.9 or 90%", {"%": Decimal("0.01")}, whole=False, switches=True)
 
 Integer = Annotated[int, Field(gt=0), AS_INTEGER]
 Count = Annotated[int, Field(gt=0), AS_COUNT]
@@ -96,33 +107,3 @@ Seconds = Annotated[float, Field(gt=0), AS_SECONDS]
 Delay = Annotated[float, Field(ge=0), AS_SECONDS]
 Share = Annotated[float, Field(gt=0, le=1), AS_SHARE]
 Name = Annotated[str, Field(min_length=1)]
-
-
-def anchor(path: str, base: Path) -> str:
-    """The absolute form of a path that starts at `base`."""
-    return str(base / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on "~typo")
-
-
-def anchor_model(model: str, base: Path) -> str:
-    """Make a folder absolute, since replicas may run elsewhere, and leave a hub id as it is."""
-    folder = anchor(model, base)
-    is_folder = model.startswith((".", "~")) or any(map(os.path.exists, (folder, model)))
-    return folder if is_folder else model
-
-
-# The context of these three is the `folder` that was given to `Config.parse`, if any.
-def _file(path: str, info: ValidationInfo) -> str:
-    return anchor(path, info.context) if info.context else path
-
-
-def _folder_or_hub_id(model: str, info: ValidationInfo) -> str:
-    return anchor_model(model, info.context) if info.context else model
-
-
-def _file_or_jinja(template: str, info: ValidationInfo) -> str:
-    return _file(template, info) if template and "{" not in template else template
-
-
-File = Annotated[Name, AfterValidator(_file)]
-FolderOrHubId = Annotated[Name, AfterValidator(_folder_or_hub_id)]
-FileOrJinja = Annotated[str, AfterValidator(_file_or_jinja)]

@@ -70,6 +70,29 @@ def test_cuda_without_a_gpu(tmp_path, tiny_folder):
     assert "no GPU was found" in refusal(tmp_path, config)
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"gpus_per_replica": 2}, "gpus_per_replica is 2"),
+        ({"runner": "exllamav2"}, "runner is exllamav2"),
+        ({"ray_actor_options": {"accelerator_type": "H100"}}, "accelerator_type is set"),
+    ],
+)
+def test_the_setting_that_needs_a_gpu_is_named(settings, cause):
+    app = AppConfig.parse({"models": {"a": {"model": "a"}, "b": {"model": "b", **settings}}})
+    with pytest.raises(ConfigError, match=f"^{cause}, but no GPU was found"):
+        check_gpus(app, 0)
+
+
+@pytest.mark.parametrize(("command", "flag"), [("serve", "--port"), ("doctor", "--cache-tokens")])
+@pytest.mark.parametrize(("value", "status"), [("many", 2), ("0", 1)])
+def test_a_flag_of_the_wrong_kind_is_a_usage_error(tiny_folder, command, flag, value, status):
+    argv = [sys.executable, "-m", "exserve", command, tiny_folder, flag, value]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == status
+    assert done.stderr.startswith(f"exserve: {flag}: ")
+
+
 def test_an_address_where_no_ray_answers(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

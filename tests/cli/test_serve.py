@@ -9,6 +9,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.cli.commands import (
@@ -20,6 +21,7 @@ from tests.cli.commands import (
     exserve_serve,
     write_config,
 )
+from tests.lora.writing import write_adapter
 from tests.serving import free_port, wait_until
 
 KEY = "key-3f9a1c77e0"
@@ -66,7 +68,7 @@ def test_the_summary_describes_each_model_and_ray_stays_quiet(served):
 
 
 def test_the_log_file_has_what_ray_and_the_engines_say(served):
-    log = Path(served.printed(r"Logs +(\S+)"))
+    log = Path(served.printed(r"Log +(\S+)"))
     wait_until(lambda: "engine -- Loaded on cpu" in log.read_text())
     assert "Started a local Ray instance" in log.read_text()
 
@@ -175,12 +177,22 @@ def test_a_guest_cannot_replace_what_runs(served, tmp_path, tiny_folder, flags, 
     assert complete(served.url(), "one", KEY).status_code == 200
 
 
+def first_logprob(url, model):
+    body = {"model": model, "prompt": "Hi", "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    reply = httpx.post(f"{url}/completions", json=body, timeout=120).raise_for_status().json()
+    return round(reply["choices"][0]["logprobs"]["token_logprobs"][0], 3)
+
+
 def test_a_second_server_is_separate_and_dies_with_its_command(served, tmp_path, tiny_folder):
     flags = ["--name", "two", "--port", free_port(), "--ingress-replicas", 1, "--cache-tokens", 512]
+    adapter = write_adapter(tmp_path / "sql", tiny_folder)
+    flags += ["--adapter", f"sql={adapter}", "--cache-bits", "Q8"]
     env = {"RAY_ADDRESS": ray_address(served)}
     with exserve_serve(tmp_path, tiny_folder, *flags, "--verbose", env=env) as second:
         second.wait_for(lambda: any("engine -- Loaded on cpu" in line for line in second.errors))
-        assert complete(second.url(), "two").status_code == 200
+        assert first_logprob(second.url(), "sql") != first_logprob(second.url(), "two")
+        assert "with the adapters sql" in second.stdout
+        assert "8-bit" in second.printed(r"Model +two: (.*)")
         assert ray_address(second) != ray_address(served)
         (engine,) = second.find("exserve.engine.worker")
         engine.suspend()
@@ -192,7 +204,7 @@ def test_a_second_server_is_separate_and_dies_with_its_command(served, tmp_path,
 
 
 def test_ctrl_c_ends_even_a_frozen_engine_and_the_key_was_never_written(served):
-    log, logs = (Path(served.printed(rf"Logs +{skipped}(\S+)")) for skipped in ("", r"\S+\s+"))
+    log, logs = (Path(served.printed(rf"{label} +(\S+)")) for label in ("Log", "Logs"))
     assert not served.find(KEY)
     served.find("exserve.engine.worker")[0].suspend()
     served.press(signal.SIGINT)

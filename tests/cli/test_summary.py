@@ -1,6 +1,9 @@
+import json
+import shlex
+
 import pytest
 
-from exserve.cli.summary import Summary, print_summary
+from exserve.cli.summary import Summary, curl_line, print_summary
 from exserve.client.overview import ModelOverview
 from exserve.config import AppConfig
 
@@ -18,3 +21,10 @@ def test_listening_beyond_loopback_with_no_key_draws_a_warning(host, is_open, ke
     output = capsys.readouterr().out
     assert ("Warning: open to anyone" in output) == (is_open and not key)
     assert "secret" not in output
+
+
+def test_the_curl_line_keeps_a_hostile_name_as_text():
+    name = 'it\'s $(a) `b` "c"\n[red]'
+    words = shlex.split(curl_line("http://127.0.0.1:1/v1", name, has_key=False))
+    assert words[-2] == "-d"
+    assert json.loads(words[-1])["model"] == name

@@ -77,7 +77,7 @@ def test_a_slip_in_any_key_at_any_depth_is_named_with_the_right_key(read):
 )
 def test_a_stray_key_is_told_where_to_go(read, place, key, advice):
     file = full_file()
-    section_at(file, place)[key] = None
+    section_at(file, place)[key] = 1
     assert refusal(read, file) == f"{place}.{key}: there is no such field; {advice}".lstrip(".")
 
 
@@ -89,6 +89,13 @@ def test_a_key_indented_like_a_model_s_name(read, key, value, home):
     message = refusal(read, file_with({"models": {key: value}}))
     assert message.startswith(f"{ARGS}.models.{key}: a name is expected here; this key belongs")
     assert message.endswith(home)
+
+
+def test_an_unknown_key_without_a_value_says_nothing(read):
+    file = full_file()
+    for place in "", ARGS, CHAT, f"{CHAT}.limits":
+        section_at(file, place)["notes"] = None
+    assert read(yaml.safe_dump(file)) == read(yaml.safe_dump(full_file()))
 
 
 def test_a_key_stays_text_in_a_terminal():

@@ -76,6 +76,15 @@ def test_a_respelt_file_equals_the_clean_one(read, seed):
         ("cache_bits", "FP16", None),
         ("cache_bits", 16, None),
         ("cache_tokens", "0x100", 256),
+        ("cache_tokens", "+0x1_00", 256),
+        ("max_batch_size", "0b100", 4),
+        ("max_batch_size", "16.000", 16),
+        ("replicas", True, 1),
+        ("max_surge_percent", False, 0),
+        ("max_surge_percent", "off", 0),
+        ("drain_timeout_s", "1:30", 90),
+        ("drain_timeout_s", "1:00:00.5", 3600.5),
+        ("stall_timeout_s", "1.0e+100", 1e100),
         ("cache_tokens", "32\u202f768", 32768),
         ("device", "\uff23\uff30\uff35", "cpu"),
         ("dtype", "half", "float16"),
@@ -91,6 +100,17 @@ def test_true_turns_speculation_on():
     assert ModelConfig(model="m", speculation=True) == ModelConfig(model="m", speculation={})
 
 
+def test_ray_s_amounts_are_whole_where_they_can_be():
+    given = {"num_cpus": 2, "num_gpus": "1", "memory": "2576980377.6"}
+    options = ModelConfig(model="m", ray_actor_options=given).ray_actor_options
+    assert repr(options) == "{'num_cpus': 2, 'num_gpus': 1, 'memory': 2576980377.6}"
+
+
+def test_a_caller_s_own_context_is_no_folder():
+    given = {"model": "./m", "chat_template": "chat.jinja"}
+    assert ModelConfig.model_validate(given, context={"user": "me"}) == ModelConfig(**given)
+
+
 def test_a_megabyte_is_a_million_bytes():
     assert IngressConfig(max_body_bytes="16MB").max_body_bytes == 16_000_000
 
@@ -98,7 +118,9 @@ def test_a_megabyte_is_a_million_bytes():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("cache_tokens", "16.000", "could mark a fraction or thousands"),
+        ("cache_tokens", "32.768", "with no fraction"),
+        ("cache_tokens", "1:30", "such as 32768 or 32k"),
+        ("stall_timeout_s", "1e999", "finite"),
         ("cache_tokens", "1,5", "such as 32768 or 32k"),
         ("cache_tokens", "0.3k", "with no fraction"),
         ("cache_tokens", "8GiB", "such as 32768 or 32k"),
@@ -125,7 +147,7 @@ def test_no_text_raises_anything_but_a_config_error():
     rng = random.Random(0)
     num_read = 0
     for _ in range(2000):
-        text = "".join(rng.choices("0123456789_.,' +-ekm%x\u0663\u00b2", k=rng.randint(0, 6)))
+        text = "".join(rng.choices("0123456789_.,' +-ekm%xb:\u0663\u00b2", k=rng.randint(0, 6)))
         key = rng.choice(["cache_tokens", "memory_fraction", "stall_timeout_s"])
         try:
             value = getattr(ModelConfig.parse({"model": "m", key: text}), key)

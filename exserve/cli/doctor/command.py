@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from exserve.cli.command import read_target
+from exserve.cli.config_file import read_target
 from exserve.cli.doctor.finding import Finding
 from exserve.cli.doctor.machine import Machine, inspect_machine
 from exserve.cli.doctor.software import judge_software

@@ -1,6 +1,4 @@
-import json
 import random
-import shlex
 from pathlib import Path
 
 import pytest
@@ -25,16 +23,6 @@ applications:
           replicas: 3
           max_seq_len: 512
 """
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        path = tmp_path / "config.yaml"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_config_file(path)
-
-    return read
 
 
 def test_a_model_is_served_on_loopback_under_the_name_as_typed(tmp_path, monkeypatch):
@@ -156,6 +144,17 @@ def test_paths_start_at_the_file_and_hub_ids_stay(tmp_path, monkeypatch):
     assert (missing.chat_template, hub.model) == ("{{ messages }}", "org/c@main")
 
 
+@pytest.mark.parametrize(
+    ("model", "is_folder"),
+    [("models/typo", True), ("models/a@main", False), ("weights/a", False), ("Qwen/large", False)],
+)
+def test_a_slip_in_a_folder_of_models_is_no_hub_id(read, tmp_path, model, is_folder):
+    for folder in "models/a", "Qwen/small":
+        (tmp_path / folder).mkdir(parents=True)
+    found = read(TEXT.replace("org/small", model)).app.models["small"].model
+    assert found == (str(tmp_path / model) if is_folder else model)
+
+
 def test_embedding_files_start_at_the_file(tmp_path):
     embeddings = {"soft": {"file": "soft.safetensors"}, "motto": {"text": "Be brief."}}
     write_config(tmp_path / "c.yaml", {"a": {"model": "org/a", "embeddings": embeddings}})
@@ -192,6 +191,14 @@ def test_ray_gets_its_runtime_env_with_yaml_s_own_types(read):
         "runtime_env": {"config": {"setup_timeout_seconds": 5, "eager_install": False}},
         "accelerator_type": "4090",
     }
+
+
+def test_an_alias_in_runtime_env_has_yaml_s_own_type(read):
+    options = "{runtime_env: {config: {setup_timeout_seconds: *n}, env_vars: {A: *a}}}"
+    text = TEXT.replace("512", "&n 512").replace("replicas: 3", "replicas: &a '3'")
+    model = read(f"{text}          ray_actor_options: {options}\n").app.models["small"]
+    expected = {"config": {"setup_timeout_seconds": 512}, "env_vars": {"A": "3"}}
+    assert model.ray_actor_options == {"runtime_env": expected}
 
 
 def test_yaml_anchors_share_settings(read):
@@ -251,12 +258,3 @@ def test_a_damaged_file_raises_nothing_but_config_errors(read):
         except ConfigError:
             num_refused += 1
     assert num_refused > 200
-
-
-def test_the_curl_line_keeps_a_hostile_name_as_text():
-    from exserve.cli.summary import curl_line
-
-    name = 'it\'s $(a) `b` "c"\n[red]'
-    words = shlex.split(curl_line("http://127.0.0.1:1/v1", name, has_key=False))
-    assert words[-2] == "-d"
-    assert json.loads(words[-1])["model"] == name
