@@ -52,6 +52,9 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise ModelLoadError(f"{folder} needs a tokenizer.json for its {type(tokenizer).__name__}")
 
+    if not tokenizer.chat_template:  # A model that also takes images may keep it here alone.
+        tokenizer.chat_template = _read_settings(folder / "chat_template.json").get("chat_template")
+
     # Some files keep these from training. Nothing changes them later, so threads can share it.
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()

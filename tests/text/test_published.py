@@ -108,3 +108,11 @@ def test_templates_may_be_files_which_outrank_the_settings(older, tmp_path):
     model = open_model(tmp_path)
     assert model.codec.decode(model.chat(HI)) == "default"
     assert model.codec.decode(model.chat(HI, tools=TOOLS)) == "tool_use"
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "shared"), ("{{ 'own' }}", "own")])
+def test_a_processors_template_serves_where_there_is_no_other(own, expected, tmp_path):
+    write_sentencepiece(tmp_path, chat_template=own)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'shared' }}"}))
+    model = open_model(tmp_path)
+    assert model.codec.decode(model.chat(HI)) == expected
