@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -16,12 +15,11 @@ from exserve.engine.generator import Generator
 from exserve.engine.model.decoder import Decoder
 from exserve.engine.model.weights import Weights
 from exserve.engine.processors.grammar import compiler_for
-from exserve.engine.runners.base import Draw, Runner
+from exserve.engine.runners.base import Runner
 from exserve.engine.runners.model import Model
 from exserve.engine.runners.model_runner import ModelRunner
 from exserve.engine.runners.sizing import choose_capacity, choose_context_len
-from exserve.engine.sampling import Sampling
-from exserve.engine.scheduling.plan import Plan, Row
+from exserve.engine.runners.warm_up import warm_up
 from exserve.engine.speculation.draft_model import DraftModel
 from exserve.engine.speculation.lookup import Lookup
 from exserve.engine.speculation.speculator import Drafter, Speculator
@@ -70,7 +68,7 @@ def load_runner(
             on_warm_up()
         runner = ModelRunner(model, capacity, vocab_size)
         if on_gpu:
-            _warm_up(runner)
+            warm_up(runner)
     except torch.OutOfMemoryError:
         raise ModelLoadError(
             f"The GPU ran out of memory for {checkpoint.num_bytes / 2**30:.1f} GiB of weights and "
@@ -140,19 +138,3 @@ def choose_dtype(checkpoint: Checkpoint, config: ModelConfig, device: torch.devi
         return torch.bfloat16 if is_wide else torch.float16
     dtype: torch.dtype = getattr(torch, config.dtype)
     return dtype
-
-
-def _warm_up(runner: Runner) -> None:
-    """Run each size of step and each kind of draw, so that no request waits for a compiler."""
-    capacity = runner.capacity
-    adjusted = Sampling(repetition_penalty=2, logit_bias=((0, 1.0),), top_k=5, tfs=0.9, typical=0.9)
-    token_ids = [0] * min(capacity.chunk_size, capacity.context_len)
-    pages = tuple(range(-(-len(token_ids) // capacity.page_size)))
-    # The head sees any number of rows, from a batch or from a scored prompt.
-    sizes = (1, 17, 33, 65, 129, 256)
-    plans = [(Row(0, 0, [0], pages),) * min(size, capacity.max_batch_size) for size in sizes]
-    plans += [(Row(0, 0, token_ids[:size], pages, token_ids[:size]),) for size in sizes]
-    for rows in *plans, (Row(0, 0, token_ids, pages),):
-        runner.forward(Plan(rows))
-        for row, sampling in product({0, len(rows) - 1}, (Sampling(), adjusted)):
-            runner.sample([Draw(row, sampling, [0], 1, num_top_logprobs=1)])()

@@ -22,12 +22,14 @@ from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.headers import StoredTensor, read_header
 from exserve.engine.checkpoint.locate import locate
-from exserve.engine.checkpoint.names import FUSED, GATE_UP, QKV, text_names
+from exserve.engine.checkpoint.names import FUSED, text_names
 from exserve.errors import ModelLoadError
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # No text passes through a vision tower. PEFT saves a copy of the frozen head beside its factors.
-_UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*lm_head\.base_layer\.")
+_UNUSED = re.compile(
+    r"(model\.)?(vision_tower|visual|multi_modal_projector)\.|.*lm_head\.base_layer\."
+)
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _ANOTHER_MODEL = "serve it on the model that it was trained on"
 
@@ -93,20 +95,12 @@ def locate_adapter(
 
 def module_shapes(shape: Architecture) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of every matrix that an adapter may change."""
-    hidden, mlp = shape.hidden_size, shape.mlp_size
-    queries, keys = shape.num_heads * shape.head_size, shape.num_kv_heads * shape.head_size
-    layer = {
-        **dict(zip(QKV, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True)),
-        "self_attn.o_proj": (hidden, queries),
-        **dict.fromkeys(GATE_UP, (mlp, hidden)),
-        "mlp.down_proj": (hidden, mlp),
-    }
     layers = {
         f"model.layers.{index}.{name}": sizes
         for index in range(shape.num_layers)
-        for name, sizes in layer.items()
+        for name, sizes in shape.projections.items()
     }
-    return layers | {"lm_head": (shape.vocab_size, hidden)}
+    return layers | {"lm_head": (shape.vocab_size, shape.hidden_size)}
 
 
 def _pair_up(tensors: Mapping[str, StoredTensor], config: AdapterConfig) -> Iterator[StoredLora]:

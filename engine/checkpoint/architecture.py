@@ -56,3 +56,18 @@ class Architecture(Outline):
     """Whether the embeddings serve as the head, in a file that has no head of its own."""
     prefers_bfloat16: bool
     """Whether its activations are known to outgrow float16."""
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each matrix in a layer."""
+        hidden, mlp = self.hidden_size, self.mlp_size
+        queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        return {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (mlp, hidden),
+            "mlp.up_proj": (mlp, hidden),
+            "mlp.down_proj": (hidden, mlp),
+        }

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
-from exserve.engine.checkpoint.architecture import Architecture, Outline, Sliding
-from exserve.engine.checkpoint.families import FAMILIES, OPTIONAL_KEYS, WRAPPERS, Family
+from exserve.engine.checkpoint.architecture import Architecture, Outline
+from exserve.engine.checkpoint.families import FAMILIES, OPTIONAL_KEYS, Family
 from exserve.engine.checkpoint.outline import EXLLAMA_NAMES, exllama_name, parse_outline
 from exserve.engine.checkpoint.rope import Rope, RopeSettings, YarnScaling
 from exserve.engine.checkpoint.settings import Size, parse, unsupported
+from exserve.engine.checkpoint.windows import WindowSettings
+from exserve.engine.checkpoint.wrappers import WRAPPERS, text_settings
 from exserve.errors import ModelLoadError
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
@@ -16,10 +18,9 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu",
 }
-_MAX_SLIDING_LAYERS = 10_000
 
 
-class _Config(RopeSettings):
+class _Config(RopeSettings, WindowSettings):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -39,29 +40,17 @@ class _Config(RopeSettings):
     final_logit_softcapping: PositiveFloat | None = None
     use_bidirectional_attention: bool | None = None
 
-    sliding_window: int | None = None
-    use_sliding_window: bool = True
-    # transformers 4 says which layers slide with the first two; transformers 5 lists them.
-    max_window_layers: NonNegativeInt = 0
-    sliding_window_pattern: PositiveInt | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    def slides(self, layer: int) -> bool:
-        if self.layer_types:
-            return self.layer_types[layer] == "sliding_attention"
-        period = self.sliding_window_pattern
-        return layer >= self.max_window_layers and not (period and (layer + 1) % period == 0)
-
 
 def parse_architecture(content: dict[str, Any]) -> Outline:
     """Interpret `config.json`: as an `Architecture`, if our own decoder can run the model."""
+    content = text_settings(content)
     model_type = content.get("model_type")
-    if model_type in (*FAMILIES, *WRAPPERS):
-        family, config = _read(content)
+    if family := FAMILIES.get(str(model_type)):
+        config = _read(family, content)
         if config.rotates_whole_heads or not exllama_name(content):
             return _architecture(family, config)
     elif not exllama_name(content):
-        known = sorted({*FAMILIES, *EXLLAMA_NAMES}, key=str.lower)
+        known = sorted({*FAMILIES, *WRAPPERS, *EXLLAMA_NAMES}, key=str.lower)
         raise ModelLoadError(
             f"config.json has model_type {model_type!r}, which exserve cannot run; "
             f"use a model of one of these types: {', '.join(known)}"
@@ -103,7 +92,7 @@ def _architecture(family: Family, config: _Config) -> Architecture:
         has_head_norms=family.has_head_norms,
         has_output_norms=family.has_output_norms,
         rope=rope,
-        sliding=_sliding(config, sliding_rope),
+        sliding=config.sliding(config.num_hidden_layers, sliding_rope),
         score_scale=(config.query_pre_attn_scalar or head_size) ** -0.5,
         score_cap=config.attn_logit_softcapping,
         logit_cap=config.final_logit_softcapping,
@@ -113,16 +102,10 @@ def _architecture(family: Family, config: _Config) -> Architecture:
     )
 
 
-def _read(content: dict[str, Any]) -> tuple[Family, _Config]:
-    model_type = content["model_type"]
-    if model_type in WRAPPERS:
-        model_type, content = WRAPPERS[model_type], content.get("text_config", {})
-        if not isinstance(content, dict):
-            raise ModelLoadError("config.json's text_config should be a JSON object")
-    family = FAMILIES[model_type]
+def _read(family: Family, content: dict[str, Any]) -> _Config:
     strays = OPTIONAL_KEYS - family.defaults.keys()
     given = {key: value for key, value in content.items() if key not in strays}
-    return family, parse(_Config, {**family.defaults, **given}, "config.json")
+    return parse(_Config, {**family.defaults, **given}, "config.json")
 
 
 def _context_len(config: _Config, rope: Rope) -> int:
@@ -131,20 +114,6 @@ def _context_len(config: _Config, rope: Rope) -> int:
         return config.max_position_embeddings
     stretched_len = round(rope.scaling.original_context_len * rope.scaling.factor)
     return max(config.max_position_embeddings, stretched_len)
-
-
-def _sliding(config: _Config, rope: Rope) -> Sliding | None:
-    window, num_layers = config.sliding_window, config.num_hidden_layers
-    if window is None or not config.use_sliding_window:
-        return None
-    if window < 2:
-        raise unsupported(f"sliding_window {window}", "null, or 2 and more")
-    if num_layers > _MAX_SLIDING_LAYERS:
-        raise unsupported(f"num_hidden_layers {num_layers}", f"up to {_MAX_SLIDING_LAYERS}")
-    if config.layer_types and len(config.layer_types) != num_layers:
-        raise ModelLoadError("config.json's layer_types does not have num_hidden_layers entries")
-    layers = tuple(filter(config.slides, range(num_layers)))
-    return Sliding(window, layers, rope) if layers else None
 
 
 def _biased(config: _Config, family: Family) -> frozenset[str]:

@@ -73,6 +73,7 @@ FAMILIES = {
     "mistral": Family(
         {
             "max_position_embeddings": 131072,
+            "num_attention_heads": 32,
             "num_key_value_heads": 8,
             "sliding_window": 4096,
             "layer_types": None,
@@ -104,6 +105,3 @@ FAMILIES = {
         }
     ),
 }
-
-WRAPPERS = {"gemma3": "gemma3_text"}
-"""Models that also take images, and the family of the `text_config` within them."""

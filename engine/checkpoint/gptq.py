@@ -62,14 +62,18 @@ def read_gptq_format(
             f"its weights are repacked for {layout!r}, which exserve does not load; "
             "use the GPTQ model that they were made from"
         )
-    if widths := ({settings.bits} | _stored_widths(tensors)) - {4}:
-        raise ModelLoadError(
-            f"its weights are {max(widths)}-bit GPTQ, and exserve loads only 4-bit; "
-            "use a 4-bit version, or EXL2 for other widths"
-        )
+    check_widths({settings.bits} | _stored_widths(tensors))
     is_scattered = settings.desc_act and not settings.static_groups
     is_known = not is_scattered and (settings.group_size or 0) > 0
     return GptqFormat(_ZERO_OFFSETS[layout], settings.group_size if is_known else None)
+
+
+def check_widths(widths: set[int]) -> None:
+    if others := widths - {4}:
+        raise ModelLoadError(
+            f"its weights are {max(others)}-bit GPTQ, and exserve loads only 4-bit; "
+            "use a 4-bit version, or EXL2 for other widths"
+        )
 
 
 def without_placeholders(

@@ -20,6 +20,7 @@ from huggingface_hub.errors import (
 from exserve.engine.checkpoint.adapter_config import CONFIG_NAME, adapter_files
 from exserve.engine.checkpoint.config import parse_architecture
 from exserve.engine.checkpoint.files import INDEX_NAME, explain_no_weights, weight_names
+from exserve.engine.checkpoint.layout import refuse_declared_formats
 from exserve.engine.checkpoint.meter import OnBytes, silent_bar
 from exserve.engine.checkpoint.settings import read_json
 from exserve.errors import ModelLoadError
@@ -62,7 +63,12 @@ def _model_files(offered: Collection[str]) -> list[str]:
     return sorted(wanted.intersection(offered)) + weight_names(offered)
 
 
-MODEL = Kind("config.json", _model_files, parse_architecture)
+def _check_model_config(content: dict[str, Any]) -> None:
+    parse_architecture(content)
+    refuse_declared_formats(content)
+
+
+MODEL = Kind("config.json", _model_files, _check_model_config)
 ADAPTER = Kind(CONFIG_NAME, adapter_files, lambda _: None)
 
 

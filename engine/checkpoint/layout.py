@@ -1,18 +1,18 @@
 """Checking that the stored tensors are the ones that the architecture calls for."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.files import USE_ANOTHER
-from exserve.engine.checkpoint.gptq import is_awq
+from exserve.engine.checkpoint.gptq import check_widths, is_awq
 from exserve.engine.checkpoint.headers import StoredTensor
 from exserve.engine.checkpoint.names import FUSED, text_names
 from exserve.errors import ModelLoadError
 
 _FLOATS = ("F16", "BF16", "F32")
 # Some files store these too, though they follow from the rest.
-_DERIVED = (".rotary_emb.inv_freq", ".q_perm")
+_DERIVED = (".inv_freq", ".cos_cached", ".sin_cached", ".q_perm")
 # The last part of a tensor name that gives a format away.
 _FORMAT_MARKS = {
     "trellis": "EXL3",
@@ -22,6 +22,12 @@ _FORMAT_MARKS = {
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
     "biases": "MLX",
+}
+_QUANT_METHODS = {
+    "awq": "AWQ",
+    "bitsandbytes": "bitsandbytes",
+    "exl3": "EXL3",
+    "fp8": "fp8",
 }
 
 
@@ -40,7 +46,20 @@ def refuse_other_formats(tensors: Mapping[str, StoredTensor]) -> None:
     if any(tensor.dtype.startswith("F8") for tensor in tensors.values()):
         found = found or "fp8"
     if found:
-        raise ModelLoadError(f"its weights are {found}, which exserve does not load; {USE_ANOTHER}")
+        raise _other_format(found)
+
+
+def refuse_declared_formats(config: Mapping[str, Any]) -> None:
+    """For a model whose tensors are yet to be downloaded."""
+    match config.get("quantization_config"):
+        case {"quant_method": str(method)} if method.lower() in _QUANT_METHODS:
+            raise _other_format(_QUANT_METHODS[method.lower()])
+        case {"quant_method": "gptq", "bits": int(bits)}:
+            check_widths({bits})
+
+
+def _other_format(name: str) -> ModelLoadError:
+    return ModelLoadError(f"its weights are {name}, which exserve does not load; {USE_ANOTHER}")
 
 
 def check_layout(tensors: Mapping[str, StoredTensor], architecture: Architecture) -> None:
@@ -96,26 +115,14 @@ def _projections(
     modules: set[str], layer: str, architecture: Architecture
 ) -> dict[str, tuple[int, int, bool]]:
     """Of each matrix in a layer: its outputs, its inputs, and whether it has a bias."""
-    hidden, mlp = architecture.hidden_size, architecture.mlp_size
-    queries = architecture.num_heads * architecture.head_size
-    keys = architecture.num_kv_heads * architecture.head_size
-    shapes = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
-    }
     projections = {
         name: (*shape, name.partition(".")[2] in architecture.biased)
-        for name, shape in shapes.items()
+        for name, shape in architecture.projections.items()
     }
     for group, fused in FUSED.items():
         if f"{layer}.{fused}" in modules:
             widths, _, biases = zip(*map(projections.pop, group), strict=True)
-            projections[fused] = (sum(widths), hidden, any(biases))
+            projections[fused] = (sum(widths), architecture.hidden_size, any(biases))
     return projections
 
 

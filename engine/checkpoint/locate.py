@@ -33,6 +33,11 @@ def parse_model(model: str) -> Path | tuple[str, str]:
         path = Path(model).expanduser()
         if model and path.is_dir():
             return path.resolve()
+        if path.suffix == ".gguf" and path.is_file():
+            raise ModelLoadError(
+                f"{model!r} is a file; name a folder of EXL2, GPTQ or plain safetensors weights, "
+                "since exserve does not load GGUF"
+            )
         if path.is_file():
             raise ModelLoadError(
                 f"{model!r} is a file; name a folder with its config and .safetensors weights"

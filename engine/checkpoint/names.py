@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from exserve.engine.checkpoint.wrappers import PREFIXES
+
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 FUSED = {QKV: "self_attn.qkv_proj", GATE_UP: "mlp.gate_up_proj"}
 """Phi-3 stores each group as one matrix, which ExLlamaV2's converter splits again."""
-
-_WRAPPED = {"language_model.": "", "model.language_model.": "model."}
 
 
 def text_names(stored_names: Iterable[str]) -> dict[str, str]:
@@ -16,7 +16,7 @@ def text_names(stored_names: Iterable[str]) -> dict[str, str]:
 
 
 def _unwrap(name: str) -> str:
-    for prefix, plain in _WRAPPED.items():
+    for prefix, plain in PREFIXES.items():
         if name.startswith(prefix):
             return plain + name.removeprefix(prefix)
     return name

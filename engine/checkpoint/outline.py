@@ -23,16 +23,12 @@ EXLLAMA_NAMES = {
     "index": "IndexForCausalLM",
     "internlm2": "InternLM2ForCausalLM",
     "llama": "LlamaForCausalLM",
-    "llava": "LlavaForConditionalGeneration",
     "minicpm": "MiniCPMForCausalLM",
     "mistral": "MistralForCausalLM",
-    "mistral3": "Mistral3ForConditionalGeneration",
     "mixtral": "MixtralForCausalLM",
     "orion": "OrionForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
-    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
-    "qwen2_vl": "Qwen2VLForConditionalGeneration",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "starcoder2": "Starcoder2ForCausalLM",
@@ -89,14 +85,8 @@ def exllama_name(content: dict[str, Any]) -> str | None:
     return EXLLAMA_NAMES.get(str(content.get("model_type")))
 
 
-def text_settings(content: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images keeps those of its text a level down."""
-    inner = content.get("text_config")
-    return inner | content if isinstance(inner, dict) else content
-
-
 def parse_outline(content: dict[str, Any]) -> Outline:
-    sizes = parse(_Sizes, text_settings(content), "config.json")
+    sizes = parse(_Sizes, content, "config.json")
     num_heads, scaling = sizes.num_attention_heads, sizes.rope_scaling or _Scaling()
     return Outline(
         vocab_size=sizes.vocab_size,

@@ -118,6 +118,8 @@ class RopeSettings(Settings):
                 if given.factor not in (None, 1) and "rope_type" not in given.model_fields_set:
                     raise ModelLoadError("config.json's rope scaling has a factor but no type")
                 return Rope(theta)
+            case "mrope":  # Its three axes differ only within an image.
+                return Rope(theta)
             case "dynamic":  # It begins to scale past max_position_embeddings, where we stop.
                 return Rope(theta)
             case "linear":

@@ -8,6 +8,7 @@ import torch
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.architecture import Architecture, Outline
 from exserve.engine.checkpoint.folder import Checkpoint
+from exserve.engine.exllama.limits import refusal
 from exserve.errors import ModelLoadError
 
 if TYPE_CHECKING:
@@ -23,29 +24,25 @@ def needs_exllamav2(shape: Outline, config: ModelConfig) -> bool:
 
 def check_settings(config: ModelConfig) -> None:
     if config.adapters:
-        raise _refusal("which take no adapters: merge one into the weights, and leave adapters out")
+        raise refusal("which take no adapters: merge one into the weights, and leave adapters out")
     if config.dtype not in ("auto", "float16"):
-        raise _refusal("which compute in float16: set dtype to auto")
+        raise refusal("which compute in float16: set dtype to auto")
     if config.matmul == "triton":
-        raise _refusal("which multiply with their own kernels: set matmul to auto")
+        raise refusal("which multiply with their own kernels: set matmul to auto")
 
 
 def load_exllama_model(checkpoint: Checkpoint, config: ModelConfig) -> "ExllamaModel":
     check_settings(config)
     if find_spec("exllamav2") is None:
-        raise _refusal(
+        raise refusal(
             "which are not installed: on a machine with an NVIDIA GPU, run "
             "`pip install exllamav2==0.3.2`"
         )
     num_gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if not num_gpus:
-        raise _refusal("which need an NVIDIA GPU: serve it where there is one")
+        raise refusal("which need an NVIDIA GPU: serve it where there is one")
     if num_gpus < (num_wanted := config.gpus_per_replica):
-        raise _refusal(f"over {num_wanted} GPUs, but sees {num_gpus}: lower gpus_per_replica")
+        raise refusal(f"over {num_wanted} GPUs, but sees {num_gpus}: lower gpus_per_replica")
     from exserve.engine.exllama.model import ExllamaModel
 
     return ExllamaModel(checkpoint, config, [torch.device("cuda", i) for i in range(num_wanted)])
-
-
-def _refusal(reason: str) -> ModelLoadError:
-    return ModelLoadError(f"This model runs on ExLlamaV2's modules, {reason}")

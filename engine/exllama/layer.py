@@ -74,6 +74,8 @@ class _Attention:
         self._sin, self._cos = tables.sin[module.rope_index], tables.cos[module.rope_index]
         cos_and_sin = torch.tensor([[1.0, 0.0]], device=module.device())
         self._no_rotation = cos_and_sin.repeat_interleave(module.head_dim // 2, dim=1)
+        # Made once, since our kernels may read a batch before the launch ahead of them has ended.
+        self._no_positions = cos_and_sin.new_zeros(config.max_input_len, dtype=torch.int32)
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         module, ops = self._module, self._kernels
@@ -82,7 +84,7 @@ class _Attention:
         queries = self._heads(x, module.q_proj, module.q_norm, batch)
         keys = self._heads(x, module.k_proj, module.k_norm, batch)
         qkv = torch.cat([queries, keys, module.v_proj.forward(x)], dim=-1).transpose(0, 1)
-        unturned = replace(batch, positions=torch.zeros_like(batch.positions))
+        unturned = replace(batch, positions=self._no_positions[: len(x)])
         queries = ops.rotate_and_store(qkv, None, self._no_rotation, cache, unturned)
         attended = ops.attend(queries, cache, batch, self._scoring)
         output: Tensor = module.o_proj.forward(attended.view(len(x), 1, -1))

@@ -13,10 +13,12 @@ from exserve.config import ModelConfig
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.settings import read_json
 from exserve.engine.exllama.layer import Layer
+from exserve.engine.exllama.limits import check_checkpoint
 from exserve.engine.exllama.modules import Module, build, load
 from exserve.engine.exllama.placement import split_layers
+from exserve.engine.exllama.positions import read_positions
 from exserve.engine.exllama.settings import respell
-from exserve.engine.runners.sizing import Memory, choose_context_len, choose_step_sizes
+from exserve.engine.runners.sizing import Memory, choose_context_len, step_sizes
 from exserve.kernels.batch import Batch
 from exserve.kernels.selection import select_kernels
 
@@ -41,8 +43,10 @@ class ExllamaModel:
         self.device, shape = gpus[0], checkpoint.architecture
         kernels = select_kernels(config, self.device, self.dtype, is_exl2=False)
         self.kernels = replace(kernels, matmul_name="exllamav2 modules, exllamav2")
-        max_tokens = sum(choose_step_sizes(config, on_cpu=False))
+        max_tokens = max(map(sum, step_sizes(config, on_cpu=False)))
         settings = respell(read_json(checkpoint.folder / "config.json"))
+        check_checkpoint(checkpoint, settings)
+        positions = read_positions(settings, shape)
         model = build(checkpoint, settings, choose_context_len(shape, config), max_tokens)
         self.architecture = replace(
             shape, num_kv_heads=model.config.num_key_value_heads, head_size=model.config.head_dim
@@ -60,7 +64,7 @@ class ExllamaModel:
         rooms[0] -= sum(module.weight_footprint() for module in ends)
         shares = list(zip(gpus, split_layers(len(layers), rooms), strict=True))
         places = [(module, gpu) for gpu, share in shares for i in share for module in layers[i]]
-        load(model, settings, [(module, self.device) for module in ends] + places)
+        load(model, positions, [(module, self.device) for module in ends] + places)
         self._stages = [
             _Stage(gpu, [Layer(layers[i], self.kernels) for i in share]) for gpu, share in shares
         ]

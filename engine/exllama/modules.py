@@ -13,7 +13,9 @@ from exllamav2.linear import ExLlamaV2Linear
 from exllamav2.stloader import STFile, cleanup_stfiles
 
 from exserve.engine.checkpoint.folder import Checkpoint
-from exserve.engine.exllama.corrections import correct_biases, correct_head_norms, correct_yarn
+from exserve.engine.checkpoint.wrappers import PREFIXES
+from exserve.engine.exllama import corrections
+from exserve.engine.exllama.positions import Positions
 from exserve.errors import ModelLoadError
 from exserve.kernels.exllama import tune
 
@@ -25,12 +27,15 @@ def build(
     checkpoint: Checkpoint, settings: dict[str, Any], context_len: int, max_tokens: int
 ) -> ExLlamaV2:
     """The modules, not yet loaded, with scratch space for `max_tokens` at once."""
-    config = _read_config(settings)
+    # Pixtral's config omits the count, which it would get wrong. The rope is corrected later.
+    changes = {"num_attention_heads": checkpoint.architecture.num_heads, "rope_scaling": None}
+    config = _read_config(settings | changes)
     config.max_seq_len, config.max_input_len = context_len, max_tokens
     config.no_graphs = True  # The runner captures whole steps.
     config.checkpoint_fused_mlp = False
     config.checkpoint_offset_qzeros = bool(checkpoint.gptq and not checkpoint.gptq.zero_offset)
-    correct_head_norms(config)
+    corrections.correct_head_norms(config)
+    _accept_prefixes(config)
     # Only the checkpoint's own files: ExLlamaV2 would take every one in the folder.
     config.tensor_file_map = {
         name: path
@@ -43,7 +48,7 @@ def build(
 
 
 def load(
-    model: ExLlamaV2, settings: dict[str, Any], places: Sequence[tuple[Module, torch.device]]
+    model: ExLlamaV2, positions: Positions, places: Sequence[tuple[Module, torch.device]]
 ) -> None:
     scratch_bytes = max(module.scratch_space_fixed() for module, _ in places)
     model.device_context = {
@@ -52,19 +57,33 @@ def load(
     }
     try:
         for module, device in places:
-            with torch.cuda.device(device):
-                module.set_device_idx(device.index)
-                module.load()
-                torch.cuda.synchronize()  # It copies on streams of its own.
-        correct_biases(model)
-        correct_yarn(model, settings["rope_scaling"])
-    except AssertionError as error:
-        raise ModelLoadError(f"ExLlamaV2 cannot load {module.key}: {error}") from None
+            _load_module(module, device)
     finally:
         cleanup_stfiles()
-    for module in model.modules_dict.values():
-        if isinstance(module, ExLlamaV2Linear) and module.is_quant():
-            tune(module.q_handle, module.matrix_shape(), torch.device(module.device()))
+    corrections.correct_windows(model, positions)
+    corrections.correct_rotations(model, positions)
+
+
+def _load_module(module: Module, device: torch.device) -> None:
+    # Its loader makes a tensor's GPU the current one, on which Triton would launch from then on.
+    with torch.cuda.device(device):
+        module.set_device_idx(device.index)
+        try:
+            module.load()
+        except AssertionError as error:
+            raise ModelLoadError(f"ExLlamaV2 cannot load {module.key}: {error}") from None
+        torch.cuda.synchronize()  # It copies on streams of its own.
+        corrections.correct_biases(module)
+        for part in module, *module.submodules:
+            if isinstance(part, ExLlamaV2Linear) and part.is_quant():
+                tune(part.q_handle, part.matrix_shape(), device)
+
+
+def _accept_prefixes(config: ExLlamaV2Config) -> None:
+    """It knows each model's tensors by one spelling. In its map, `$` is the start of a name."""
+    prefixes = PREFIXES | ({"transformer.": ""} if config.architecture == "GPT2LMHeadModel" else {})
+    renames = [(f"${prefix}", plain) for prefix, plain in prefixes.items()]
+    config.arch.keymap, config.arch.lm_prefix = [*renames, *(config.arch.keymap or ())], ""
 
 
 def _read_config(settings: dict[str, Any]) -> ExLlamaV2Config:

@@ -2,24 +2,23 @@
 
 from typing import Any
 
-from exserve.engine.checkpoint.outline import exllama_name, text_settings
+from exserve.engine.checkpoint.outline import exllama_name
+from exserve.engine.checkpoint.wrappers import text_settings
 from exserve.errors import ModelLoadError
 
 
 def respell(content: dict[str, Any]) -> dict[str, Any]:
     """ExLlamaV2 predates transformers 5, and takes a default for each key that it misses."""
-    name = exllama_name(content)
+    settings = text_settings(content)
+    name = exllama_name(settings) or exllama_name(content)
     if name is None:
         raise ModelLoadError(
             f"ExLlamaV2 does not know model_type {content.get('model_type')!r}: serve it on one "
             "GPU, with runner at auto"
         )
-    settings = text_settings(content) | {"architectures": [name]}
-    settings.pop("text_config", None)
+    settings = settings | {"architectures": [name]}
     if "norm_epsilon" in settings:
         settings["layer_norm_epsilon"] = settings["norm_epsilon"]
-    if "full_attention" in (layer_types := settings.get("layer_types") or ()):
-        settings["sliding_window_pattern"] = layer_types.index("full_attention") + 1
     return settings | _rope(settings)
 
 

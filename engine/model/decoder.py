@@ -43,12 +43,12 @@ class Decoder:
         head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
         self._head = loras.attach(head, "lm_head")
 
-    def new_cache(self, num_pages: int, device: torch.device | None = None) -> Tensor:
+    def new_cache(self, num_pages: int) -> Tensor:
         """[layers, 2, pages, page size, ...]: what a token's entry holds is up to the kernels."""
         shape, ops = self.architecture, self.kernels
         slots = (shape.num_layers, 2, num_pages, ops.page_size)
         heads = (shape.num_kv_heads, shape.head_size)
-        return ops.new_cache(slots, heads, self.dtype, device or self.device)
+        return ops.new_cache(slots, heads, self.dtype, self.device)
 
     def __call__(
         self, batch: Batch, cache: Tensor, embeddings: Iterable[tuple[int, Tensor]] = ()

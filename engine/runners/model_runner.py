@@ -14,12 +14,9 @@ from exserve.engine.runners.graphs import Graphs, graph_shapes
 from exserve.engine.runners.inputs import Inputs, Shape
 from exserve.engine.runners.model import Model, parts_of
 from exserve.engine.runners.sampler import PendingDraws
-from exserve.engine.runners.scores import PendingScores
+from exserve.engine.runners.scores import MAX_SCORED_ROWS, PendingScores
 from exserve.engine.runners.transfer import mark, upload
 from exserve.engine.scheduling.plan import Plan, Row
-
-MAX_SCORED_ROWS = 256
-"""Prompt scores run the head in slices: 4,096 rows of a 128k vocabulary would take 2 GB."""
 
 
 class ModelRunner:
@@ -92,7 +89,8 @@ class ModelRunner:
         return wait
 
     def check_device(self) -> None:
-        mark(self._device)()
+        for part in parts_of(self._cache):
+            mark(part.device)()
 
     def _head(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
         """Logits of the real tokens: the head's padding rows are never sampled."""

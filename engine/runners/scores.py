@@ -9,6 +9,8 @@ from exserve.engine.runners.transfer import download
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold."""
+MAX_SCORED_ROWS = 256
+"""Prompt scores run the head in slices: 4,096 rows of a 128k vocabulary would take 2 GB."""
 
 
 class PendingScores:

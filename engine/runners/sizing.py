@@ -11,7 +11,7 @@ from exserve.config import ModelConfig
 from exserve.engine.checkpoint.architecture import Outline
 from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.model import Model, parts_of
-from exserve.engine.runners.model_runner import MAX_SCORED_ROWS
+from exserve.engine.runners.scores import MAX_SCORED_ROWS
 from exserve.errors import ModelLoadError
 from exserve.kernels.selection import Kernels
 
@@ -19,6 +19,13 @@ GPU_MEMORY_FRACTION = 0.9
 CPU_CACHE_FRACTION = 0.1
 GPU_SLACK_BYTES = 384 * 2**20
 """For CUDA graphs, cuBLAS's workspaces and kernels that load on first use."""
+ADAPTER_SLACK_BYTES = 256 * 2**20
+"""For the second set of graphs."""
+GPU_STEP_SIZES = ((256, 4096), (64, 1024), (16, 256))
+"""Rows and prompt tokens. The first is the default, and the rest are for a card that is full."""
+CPU_STEP_SIZES = ((32, 256),)
+_AMPLE_TOKENS = 8192
+"""Steps shrink only to win a cache of this size, or of `cache_tokens`."""
 
 
 class Memory(NamedTuple):
@@ -58,17 +65,19 @@ def capacity_within(
 ) -> Capacity:
     """devices: the memory of each, and the bytes that it holds of a page."""
     page_size, context_len = kernels.page_size, choose_context_len(shape, config)
-    max_batch_size, chunk_size = choose_step_sizes(config, on_cpu)
-    step_bytes = _step_bytes(shape, dtype, max_batch_size, chunk_size)
-
-    def room(memory: Memory) -> float:
-        return _cpu_room(memory, config) if on_cpu else _gpu_room(memory, config) - step_bytes
-
-    most_pages = min(int(room(memory) // page_bytes) for memory, page_bytes in devices)
+    room = _cpu_room if on_cpu else _gpu_room
+    wanted_pages = -(-(config.cache_tokens or min(context_len, _AMPLE_TOKENS)) // page_size)
+    for max_batch_size, chunk_size in step_sizes(config, on_cpu):
+        step_bytes = 0 if on_cpu else _step_bytes(shape, config, dtype, max_batch_size, chunk_size)
+        most_pages = min(
+            int((room(memory, config) - step_bytes) // page_bytes) for memory, page_bytes in devices
+        )
+        if most_pages >= wanted_pages:
+            break
     if most_pages < 1:
         raise ModelLoadError(
-            "The weights leave no memory for a cache: raise memory_fraction, lower max_batch_size "
-            "and chunk_size, or use a smaller model"
+            "The weights leave no memory for a cache: raise memory_fraction or gpus_per_replica, "
+            "lower max_batch_size and chunk_size if you set them, or use a smaller model"
         )
     if config.cache_tokens is None:
         num_pages = min(most_pages, max_batch_size * -(-context_len // page_size))
@@ -92,10 +101,12 @@ def choose_context_len(shape: Outline, config: ModelConfig) -> int:
     return min(shape.context_len, config.max_seq_len or shape.context_len)
 
 
-def choose_step_sizes(config: ModelConfig, on_cpu: bool) -> tuple[int, int]:
-    """The most rows in a step, and the most prompt tokens."""
-    max_batch_size, chunk_size = (32, 256) if on_cpu else (256, 4096)
-    return config.max_batch_size or max_batch_size, config.chunk_size or chunk_size
+def step_sizes(config: ModelConfig, on_cpu: bool) -> list[tuple[int, int]]:
+    """The choices, largest first, of the most rows in a step and the most prompt tokens."""
+    return [
+        (config.max_batch_size or max_batch_size, config.chunk_size or chunk_size)
+        for max_batch_size, chunk_size in (CPU_STEP_SIZES if on_cpu else GPU_STEP_SIZES)
+    ]
 
 
 def _cpu_room(memory: Memory, config: ModelConfig) -> float:
@@ -107,15 +118,20 @@ def _cpu_room(memory: Memory, config: ModelConfig) -> float:
 def _gpu_room(memory: Memory, config: ModelConfig) -> float:
     share: float = min(1, config.ray_actor_options.get("num_gpus") or 1)
     fraction = config.memory_fraction or GPU_MEMORY_FRACTION * share
-    return min(memory.free, memory.total * fraction - memory.held) - GPU_SLACK_BYTES
+    slack = GPU_SLACK_BYTES + (ADAPTER_SLACK_BYTES if config.adapters else 0)
+    return min(memory.free, memory.total * fraction - memory.held) - slack
 
 
-def _step_bytes(shape: Outline, dtype: torch.dtype, max_batch_size: int, chunk_size: int) -> int:
+def _step_bytes(
+    shape: Outline, config: ModelConfig, dtype: torch.dtype, max_batch_size: int, chunk_size: int
+) -> int:
     """A generous bound on the temporaries of the largest step."""
     token_width = (
         12 * max(shape.hidden_size, shape.num_heads * shape.head_size) + 4 * shape.mlp_size
     )
     activations = (max_batch_size + chunk_size) * token_width * dtype.itemsize
     logits = max(max_batch_size, MAX_SCORED_ROWS) * shape.vocab_size * 20
-    decoded_matrices = (shape.vocab_size + 2 * shape.mlp_size) * shape.hidden_size * 2
-    return activations + logits + decoded_matrices
+    # Our kernel multiplies by a packed head as it is, unless it gets very many rows.
+    decodes_head = config.matmul == "exllamav2" or max_batch_size > MAX_SCORED_ROWS
+    decoded_rows = 2 * shape.mlp_size + (shape.vocab_size if decodes_head else 0)
+    return activations + logits + decoded_rows * shape.hidden_size * 2

@@ -184,7 +184,8 @@ def test_a_config_that_contradicts_the_weights_is_refused(tmp_path, exl2, change
 
 
 def test_a_tensor_that_the_decoder_would_skip_is_refused_unless_it_is_derived(folder):
-    edit_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)})
+    for name in "inv_freq", "cos_cached", "sin_cached":
+        edit_weights(folder, {f"model.layers.0.self_attn.rotary_emb.{name}": torch.ones(32)})
     Checkpoint.open(folder)
     edit_weights(folder, {"model.layers.0.self_attn.q_norm.weight": torch.ones(64)})
     assert "q_norm" in refusal(Checkpoint.open, folder)

@@ -67,6 +67,7 @@ def test_an_impossible_path_is_refused(typed):
 def test_a_file_is_not_a_model(tmp_path):
     (tmp_path / "llama.gguf").touch()
     assert "is a file; name a folder" in refusal(locate, "llama.gguf")
+    assert "does not load GGUF" in refusal(locate, "llama.gguf")
 
 
 def test_only_what_is_needed_is_downloaded(hub, files):
@@ -134,6 +135,17 @@ def test_another_format_is_refused_without_a_download(hub, name, word):
 def test_another_architecture_is_refused_before_its_weights_arrive(hub, files):
     hub.branches["main"] = files | {"config.json": json.dumps({"model_type": "mamba"}).encode()}
     assert "'mamba'" in refusal(locate, REPO)
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("method", "bits", "word"), [("awq", 4, "AWQ"), ("exl3", 4.0, "EXL3"), ("gptq", 8, "8-bit")]
+)
+def test_another_quantization_is_refused_before_its_weights_arrive(hub, files, method, bits, word):
+    declared = {"quantization_config": {"quant_method": method, "bits": bits}}
+    config = json.dumps(json.loads(files["config.json"]) | declared)
+    hub.branches["main"] = files | {"config.json": config.encode()}
+    assert word in refusal(locate, REPO)
     assert hub.downloads == ["config.json"]
 
 

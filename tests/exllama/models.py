@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.checkpoint.support import edit_json
 from tests.exl2_packer import pack_exl2
 from tests.families import WINDOW, YARN_ROPE
 
@@ -42,15 +43,27 @@ ARCHITECTURES = {
         "logits_scaling": 2.0,
     },
     "phi3": _LIKE_LLAMA | {"partial_rotary_factor": 0.75},
-    "starcoder2": _LIKE_LLAMA,
+    "starcoder2": _LIKE_LLAMA | {"sliding_window": WINDOW},
     "gpt2": {},
     "gpt_bigcode": {"n_inner": 256},
+}
+_INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "input_layernorm": "attention_norm",
+    "self_attn": "attention",
+    "o_proj": "wo",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "lm_head": "output",
 }
 _QUANTIZED = ("_proj.weight", ".c_fc.weight", ".w1.weight", ".w2.weight", ".w3.weight")
 
 
-def write_model(folder, model_type):
-    config = AutoConfig.for_model(model_type, **_SIZES, **deepcopy(ARCHITECTURES[model_type]))
+def write_model(folder, model_type, **changes):
+    settings = deepcopy(_SIZES | ARCHITECTURES[model_type] | changes)
+    config = AutoConfig.for_model(model_type, **settings)
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
@@ -65,6 +78,19 @@ def write_model(folder, model_type):
         tensors = load_file(folder / "model.safetensors")
         _save(folder, {name.removeprefix("transformer."): each for name, each in tensors.items()})
     return folder
+
+
+def rewrite_as_internlm2(folder, num_kv_heads):
+    """From a plain Llama. Its one matrix holds each key head's queries, then its key and value."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".q_proj." in name]:
+        parts = (tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv")
+        by_head = [part.unflatten(0, (num_kv_heads, -1)) for part in parts]
+        tensors[name.replace("q_proj", "wqkv")] = torch.cat(by_head, dim=1).flatten(0, 1)
+    for old, new in _INTERNLM2_NAMES.items():
+        tensors = {name.replace(old, new): each for name, each in tensors.items()}
+    _save(folder, tensors)
+    edit_json(folder / "config.json", model_type="internlm2", architectures=None)
 
 
 def quantize(folder, twin):

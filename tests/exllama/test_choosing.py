@@ -44,7 +44,7 @@ def mixtral_folder(tmp_path_factory):
         (_TEXT | {"model_type": "custom", "architectures": ["OrionForCausalLM"]}, _TINY),
         (_TEXT | {"model_type": "phi3", "partial_rotary_factor": 0.75}, _TINY),
         (_TEXT | {"rope_parameters": {"partial_rotary_factor": 0.5}}, _TINY),
-        ({"model_type": "mistral3", "text_config": _TEXT}, _TINY),
+        ({"model_type": "llava", "text_config": _TEXT | {"model_type": "cohere"}}, _TINY),
         (
             _TEXT
             | {

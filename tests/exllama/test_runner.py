@@ -11,12 +11,13 @@ import torch
 from exserve.engine.exllama.settings import respell
 from exserve.engine.jobs import Embedding, Job
 from tests.checkpoint.support import edit_weights, refusal
+from tests.checkpoint.test_wrappers import assert_matches_its_wrapper
 from tests.devices import HAS_GPU
 from tests.engine.driving import GREEDY, open_generator, run
 from tests.engine.test_decoder import assert_matches_transformers, load_reference
 from tests.engine.test_golden import sample_folder  # noqa: F401
-from tests.exllama.models import ARCHITECTURES, quantize, write_model
-from tests.families import FAMILIES
+from tests.exllama.models import ARCHITECTURES, quantize, rewrite_as_internlm2, write_model
+from tests.families import FAMILIES, LONG_ROPE
 from tests.gptq_packer import quantize_folder
 from tests.tiny import write_decoded_twin, write_tiny_model
 
@@ -106,7 +107,7 @@ def test_in_exl2_each_matches_its_decoded_weights(model_type, tmp_path):
     ],
 )
 def test_it_matches_stock_exllamav2(model_type, is_exl2, tmp_path):
-    folder = write_model(tmp_path / "model", model_type)
+    folder = write_model(tmp_path / "model", model_type, sliding_window=None)  # It ignores one.
     if is_exl2:
         quantize(folder, tmp_path / "twin")
     streams = crowd(open_generator(folder, **SMALL))
@@ -142,6 +143,40 @@ def test_the_native_families_run_on_it_too(family, tmp_path):
     assert_matches_transformers(folder, twin, "cuda", runner="exllamav2")
 
 
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "phi3", "gemma3"])
+def test_it_keeps_the_windows_of_native_families(family, tmp_path):
+    folder = write_tiny_model(tmp_path, **FAMILIES[family])
+    assert_matches_transformers(folder, folder, "cuda", runner="exllamav2")
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("model_type", ["mistral3", "qwen2_vl"])
+def test_it_runs_the_text_of_a_model_that_takes_images(model_type, original_format, tmp_path):
+    settings = {"device": "cuda", "runner": "exllamav2"}
+    assert_matches_its_wrapper(tmp_path, model_type, TOLERANCE, original_format, **settings)
+
+
+def test_a_shorter_context_does_not_change_longropes_amplitude(tmp_path):
+    factors = {name: LONG_ROPE[name][:24] for name in ("short_factor", "long_factor")}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    write_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=128)
+    streams = crowd(open_generator(tmp_path, max_seq_len=512, **SMALL))
+    assert_agrees(streams, by_transformers(tmp_path))
+
+
+def test_gpt2_loads_as_transformers_saves_it_too(tmp_path):
+    load_reference(write_model(tmp_path / "first", "gpt2")).save_pretrained(tmp_path / "saved")
+    streams = crowd(open_generator(tmp_path / "saved", **SMALL))
+    assert_agrees(streams, by_transformers(tmp_path / "saved"))
+
+
+def test_internlm2_matches_the_llama_that_it_respells(tmp_path):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    folder, llama = (write_tiny_model(tmp_path / name, **heads) for name in ("served", "llama"))
+    rewrite_as_internlm2(folder, num_kv_heads=2)
+    assert_matches_transformers(folder, llama, "cuda")
+
+
 @pytest.mark.parametrize("is_v2", [False, True])
 def test_it_reads_gptq(is_v2, tmp_path):
     folder = write_tiny_model(tmp_path / "gptq")
@@ -161,6 +196,15 @@ def test_two_stages_on_one_gpu_compute_what_one_does(tmp_path, monkeypatch):
     monkeypatch.setattr("exserve.engine.loading.load_exllama_model", load_in_two)
     streams = crowd(open_generator(write_model(tmp_path, "granite"), **SMALL))
     assert_agrees(streams, by_transformers(tmp_path))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
+def test_a_split_over_two_gpus_matches_transformers(tmp_path):
+    """With biases in EXL2, for which more is read onto the second GPU after its modules."""
+    quantize(write_model(tmp_path / "exl2", "starcoder2"), tmp_path / "twin")
+    generator = open_generator(tmp_path / "exl2", gpus_per_replica=2, **SMALL)
+    assert torch.cuda.current_device() == 0
+    assert_agrees(crowd(generator), by_transformers(tmp_path / "twin"))
 
 
 @pytest.mark.parametrize(
