@@ -1,4 +1,4 @@
-"""How the operations differ from one architecture to another."""
+"""How the operations differ from one model to another."""
 
 from typing import Literal, NamedTuple
 
@@ -23,3 +23,11 @@ class Scoring(NamedTuple):
     """A scaled score `s` becomes `cap * tanh(s / cap)`."""
     window: int | None = None
     """It sees only this many, its own included."""
+
+
+class LoraStack(NamedTuple):
+    """All adapters of one product, one after another along the rank axis."""
+
+    a: Tensor  # [ranks, inputs]
+    b: Tensor  # [outputs, ranks], scaled
+    owners: Tensor  # int32 [ranks]: the number of each one's adapter

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from exserve.kernels.batch import PADDING_SLOT, Batch
 from exserve.kernels.linear import add_parts
-from exserve.kernels.options import Activation, Norm, Scoring
+from exserve.kernels.options import Activation, LoraStack, Norm, Scoring
 
 
 def reorder(x: Tensor, order: Tensor | None) -> Tensor:
@@ -39,6 +39,17 @@ def activate(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Ten
         return (functional.silu(gate) * up).to(dtype)
     limit = torch.finfo(dtype).max
     return (functional.gelu(gate.float(), approximate="tanh") * up).clamp(-limit, limit).to(dtype)
+
+
+def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> None:
+    """Add each token's own adapter to `output`, in place. adapters: [tokens], or one for all."""
+    # Filled and not multiplied: zero times another adapter's overflow would be NaN.
+    ranks = functional.linear(x, stack.a).masked_fill_(adapters[:, None] != stack.owners, 0)
+    output = output[:, : len(stack.b)]  # A quantized product may be padded.
+    if output.dtype == ranks.dtype:
+        output.addmm_(ranks, stack.b.T)
+    else:
+        output += functional.linear(ranks, stack.b)
 
 
 def soft_cap(parts: Tensor, cap: float) -> Tensor:

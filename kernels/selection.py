@@ -14,7 +14,9 @@ from exserve.kernels import reference
 from exserve.kernels.batch import Batch
 from exserve.kernels.cache import reference as cache_reference
 from exserve.kernels.linear import MakeExl2Linear, MakeGptqLinear, decoded_linear
-from exserve.kernels.options import Activation, Norm, Scoring
+from exserve.kernels.options import Activation, LoraStack, Norm, Scoring
+
+AddLora = Callable[[Tensor, Tensor, LoraStack, Tensor], None]
 
 _decoded_in_fp32 = partial(decoded_linear, dtype=torch.float32)
 
@@ -37,6 +39,7 @@ class Kernels:
         reference.rotate_and_store
     )
     attend: Callable[[Tensor, Tensor, Batch, Scoring], Tensor] = reference.attend
+    add_lora: AddLora = reference.add_lora
     soft_cap: Callable[[Tensor, float], Tensor] = reference.soft_cap
     draw: Callable[[Tensor, Tensor, Tensor], Tensor] = reference.draw
 
@@ -107,7 +110,7 @@ def with_quantized_cache(kernels: Kernels, bits: int, dtype: torch.dtype) -> Ker
 
 
 def triton_kernels() -> Kernels:
-    from exserve.kernels import attention, fused, sampling
+    from exserve.kernels import attention, fused, lora, sampling
     from exserve.kernels.quantized.linear import exl2_linear, gptq_linear
 
     return Kernels(
@@ -118,6 +121,7 @@ def triton_kernels() -> Kernels:
         activate=fused.activate,
         rotate_and_store=fused.rotate_and_store,
         attend=attention.attend,
+        add_lora=lora.add_lora,
         soft_cap=fused.soft_cap,
         draw=sampling.draw,
         matmul_name="triton",

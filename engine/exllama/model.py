@@ -22,8 +22,9 @@ from exserve.engine.runners.sizing import Memory, choose_context_len, step_sizes
 from exserve.kernels.batch import Batch
 from exserve.kernels.selection import select_kernels
 
-MAX_GRAPH_TOKENS = 32
-"""With more, ExLlamaV2 decodes whole matrices for cuBLAS, which takes longer than the launches."""
+GRAPH_TOKENS = frozenset({*range(1, 17), *range(33, 65)})
+"""Past 32 rows ExLlamaV2 decodes its matrices for cuBLAS. That is faster from about 17, so those
+steps are padded; and past 64 the launches take less time than the work."""
 
 
 class _Stage(NamedTuple):
@@ -69,11 +70,10 @@ class ExllamaModel:
             _Stage(gpu, [Layer(layers[i], self.kernels) for i in share]) for gpu, share in shares
         ]
 
-    @property
-    def max_graph_tokens(self) -> float:
+    def wants_graph(self, num_tokens: int) -> bool:
         stage, *others = self._stages
-        limits = (layer.max_unsynced_tokens for layer in stage.layers)
-        return 0 if others else min(MAX_GRAPH_TOKENS, *limits)
+        is_unsynced = all(num_tokens <= layer.max_unsynced_tokens for layer in stage.layers)
+        return num_tokens in GRAPH_TOKENS and is_unsynced and not others
 
     def new_cache(self, num_pages: int) -> list[Tensor]:
         shape, ops = self.architecture, self.kernels

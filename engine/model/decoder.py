@@ -11,7 +11,7 @@ from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.rope import Rope
 from exserve.engine.model.layer import Layer, load_norm
-from exserve.engine.model.lora import Loras, Selection
+from exserve.engine.model.lora import Loras
 from exserve.engine.model.rope import rotation_table
 from exserve.engine.model.weights import Weights
 from exserve.kernels.batch import Batch
@@ -33,8 +33,7 @@ class Decoder:
         self.kernels = kernels
         self.device, self.dtype = weights.device, weights.dtype
         self.has_adapters = bool(adapters)
-        self.max_graph_tokens = torch.inf if kernels.is_async else 0
-        loras = Loras(adapters, architecture, self.device, self.dtype)
+        loras = Loras(adapters, architecture, kernels, self.device, self.dtype)
         self._embedding = weights.dense("model.embed_tokens")
         self._layers = list(_load_layers(architecture, weights, loras, context_len))
         self._final_norm = load_norm(architecture, weights, "model.norm")
@@ -42,6 +41,9 @@ class Decoder:
         has_head = weights.has("lm_head")
         head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
         self._head = loras.attach(head, "lm_head")
+
+    def wants_graph(self, num_tokens: int) -> bool:
+        return self.kernels.is_async
 
     def new_cache(self, num_pages: int) -> Tensor:
         """[layers, 2, pages, page size, ...]: what a token's entry holds is up to the kernels."""
@@ -58,7 +60,6 @@ class Decoder:
         `embeddings` replace the model's own, each from its place among the batch's tokens.
         """
         ops, shape, dtype = self.kernels, self.architecture, self.dtype
-        selection = None if batch.adapters is None else Selection(batch.adapters)
         delta, delta_norm = functional.embedding(batch.token_ids, self._embedding)[None], None
         if shape.embedding_scale != 1:
             delta *= shape.embedding_scale
@@ -69,21 +70,20 @@ class Decoder:
             x = ops.add_norm(
                 residual, delta, delta_norm, layer.attention_norm, layer.qkv.order, dtype
             )
-            x = layer.qkv(x, selection)
+            x = layer.qkv(x, batch.adapters)
             x = ops.rotate_and_store(x, layer.head_norm, layer.rotations, pages, batch)
             x = ops.attend(x, pages, batch, layer.scoring)
-            delta = layer.output(ops.reorder(x.flatten(1), layer.output.order), selection)
+            delta = layer.output(ops.reorder(x.flatten(1), layer.output.order), batch.adapters)
             x = ops.add_norm(
                 residual, delta, layer.output_norm, layer.mlp_norm, layer.gate_up.order, dtype
             )
-            x = ops.activate(layer.gate_up(x, selection), shape.activation, dtype)
-            delta, delta_norm = layer.down(x, selection), layer.down_norm
+            x = ops.activate(layer.gate_up(x, batch.adapters), shape.activation, dtype)
+            delta, delta_norm = layer.down(x, batch.adapters), layer.down_norm
         return ops.add_norm(residual, delta, delta_norm, self._final_norm, self._head.order, dtype)
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """`adapters` are those of `Batch`, for the tokens of `hidden`."""
-        selection = None if adapters is None else Selection(adapters)
-        parts, cap = self._head(hidden, selection), self.architecture.logit_cap
+        parts, cap = self._head(hidden, adapters), self.architecture.logit_cap
         return self.kernels.soft_cap(parts, cap) if cap else add_parts(parts)
 
 

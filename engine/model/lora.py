@@ -6,7 +6,6 @@ products of a fixed shape. Between the two, a token's ranks of other adapters ar
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,51 +14,30 @@ from torch.nn import functional
 from exserve.engine.checkpoint.adapter import Adapter, StoredLora, module_shapes
 from exserve.engine.checkpoint.architecture import Architecture
 from exserve.errors import ModelLoadError
+from exserve.kernels import reference
 from exserve.kernels.linear import Linear
+from exserve.kernels.options import LoraStack
+from exserve.kernels.selection import AddLora, Kernels
 
 RANK_MULTIPLE = 8
 """Tensor cores want rows of whole 16 bytes."""
 _NO_OWNER = -1
 
 
-class Stack(NamedTuple):
-    a: Tensor  # [ranks, inputs]
-    b: Tensor  # [outputs, ranks], scaled
-    owners: Tensor  # int32 [ranks]: the number of each one's adapter
-
-
-class Selection:
-    """The adapter of each token in one pass: int32 [tokens], numbered as `Row.adapter` is."""
-
-    def __init__(self, adapters: Tensor) -> None:
-        self._adapters = adapters
-        self._masks: dict[Tensor, Tensor] = {}
-
-    def add(self, stack: Stack, x: Tensor, output: Tensor) -> None:
-        """Add each token's own adapter to `output`, in place."""
-        if stack.owners not in self._masks:
-            self._masks[stack.owners] = self._adapters[:, None] != stack.owners
-        # Filled and not multiplied: zero times another adapter's overflow would be NaN.
-        ranks = functional.linear(x, stack.a).masked_fill_(self._masks[stack.owners], 0)
-        output = output[:, : len(stack.b)]  # A quantized head is padded.
-        if output.dtype == ranks.dtype:
-            output.addmm_(ranks, stack.b.T)
-        else:
-            output += functional.linear(ranks, stack.b)
-
-
 class Projection:
     """A `Linear`, and the adapters that change it."""
 
-    def __init__(self, linear: Linear, stack: Stack | None) -> None:
+    def __init__(self, linear: Linear, stack: LoraStack | None, add_lora: AddLora) -> None:
         self.order = linear.order
         self._linear = linear
         self._stack = stack
+        self._add_lora = add_lora
 
-    def __call__(self, x: Tensor, selection: Selection | None) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """adapters: each token's, numbered as `Row.adapter` is."""
         parts = self._linear(x)
-        if selection and self._stack:
-            selection.add(self._stack, x, parts[0])
+        if adapters is not None and self._stack:
+            self._add_lora(parts[0], x, self._stack, adapters)
         return parts
 
 
@@ -70,6 +48,7 @@ class Loras:
         self,
         adapters: Sequence[Adapter],
         architecture: Architecture,
+        kernels: Kernels,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
@@ -79,16 +58,17 @@ class Loras:
         for number, adapter in enumerate(adapters, 1):
             for lora in adapter.loras:
                 self._by_module[lora.module].append((number, lora))
-        self._owners: dict[tuple[int, ...], Tensor] = {}
-        """Stacks of one layout share a tensor, and so a pass makes few masks."""
+        self._kernels = kernels
 
     def attach(self, linear: Linear, *modules: str, outputs: Tensor | None = None) -> Projection:
         """`modules` and `outputs` are as for `Weights.linear`, but no module is fused."""
-        return Projection(linear, self._stack(modules, linear.order, outputs))
+        # The head is in no graph, so a request would have to wait while its kernels compile.
+        add_lora = reference.add_lora if modules == ("lm_head",) else self._kernels.add_lora
+        return Projection(linear, self._stack(modules, linear.order, outputs), add_lora)
 
     def _stack(
         self, modules: Sequence[str], order: Tensor | None, outputs: Tensor | None
-    ) -> Stack | None:
+    ) -> LoraStack | None:
         """For modules with their outputs side by side, unless no adapter changes any of them."""
         if not any(module in self._by_module for module in modules):
             return None
@@ -98,12 +78,11 @@ class Loras:
         if order is not None:
             a = a[:, order] * _is_first(order)
         padding = -len(a) % RANK_MULTIPLE
-        layout = (*(number for part in numbers for number in part), *[_NO_OWNER] * padding)
-        owners = torch.tensor(layout, dtype=torch.int32, device=self._device)
-        return Stack(
+        owners = [number for part in numbers for number in part] + [_NO_OWNER] * padding
+        return LoraStack(
             functional.pad(a, (0, 0, 0, padding)).contiguous(),
             functional.pad(b, (0, padding)).contiguous(),
-            self._owners.setdefault(layout, owners),
+            torch.tensor(owners, dtype=torch.int32, device=self._device),
         )
 
     def _join(self, module: str) -> tuple[Tensor, Tensor, list[int]]:

@@ -31,9 +31,8 @@ class Model(Protocol[Cache]):
     @property
     def has_adapters(self) -> bool: ...
 
-    @property
-    def max_graph_tokens(self) -> float:
-        """A longer step cannot be captured, or gains nothing by it."""
+    def wants_graph(self, num_tokens: int) -> bool:
+        """Whether a step of this size can be captured, and gains by it."""
 
     def new_cache(self, num_pages: int) -> Cache: ...
 

@@ -33,7 +33,7 @@ class ModelRunner:
         self._cache = model.new_cache(capacity.num_pages)
         self._inputs = Inputs(capacity, device)
         shapes = graph_shapes(capacity, kernels.captures_prefills, model.has_adapters)
-        shapes = [shape for shape in shapes if shape.num_tokens <= model.max_graph_tokens]
+        shapes = [shape for shape in shapes if model.wants_graph(shape.num_tokens)]
         self._graphs = Graphs(partial(model, cache=self._cache), self._inputs, shapes)
 
         # What `forward` leaves for `sample`.

@@ -218,6 +218,17 @@ def test_the_engines_options_work_on_it(options, tmp_path):
     assert ("speculation" in options) == (generator.load.num_drafted > 0)
 
 
+def test_a_step_that_is_padded_for_cublas_matches_too(tmp_path):
+    quantize(write_model(tmp_path / "exl2", "granite"), tmp_path / "twin")
+    jobs = [Job(i, (i, 5, 7), 4 + i, GREEDY, num_top_logprobs=0) for i in range(50)]
+    results = run(open_generator(tmp_path / "exl2", device="cuda", max_batch_size=64), *jobs)
+    streams = [
+        ([*job.prompt_ids, *result.token_ids], [score.logprob for score in result.scores])
+        for job, result in zip(jobs, results, strict=True)
+    ]
+    assert_agrees(streams, by_transformers(tmp_path / "twin"))
+
+
 def test_embeddings_stand_in_for_tokens(tmp_path):
     generator = open_generator(write_model(tmp_path, "gpt2"), **SMALL)
     rows = load_reference(tmp_path).get_input_embeddings().weight[10:30].detach().numpy()

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from exserve.kernels.options import Norm, Scoring
+from exserve.kernels.options import LoraStack, Norm, Scoring
 from exserve.kernels.quantized.tuning import MAX_FUSED_TOKENS
 from exserve.kernels.selection import triton_kernels, with_quantized_cache
 from tests.kernels.batches import scattered_batch
@@ -42,6 +42,8 @@ def launch_the_largest_of_each():
     for delta_norm, activation in (None, "silu"), (norm, "gelu"):
         ops.reorder(ops.add_norm(row, row[None], delta_norm, norm, order, torch.float16), order)
         ops.activate(row[None], activation, torch.float16)
+    stack = LoraStack(torch.zeros(192, 8192).half(), torch.zeros(8192, 192).half(), order[:192])
+    ops.add_lora(row, row.half(), stack, order[:1])
     ops.soft_cap(row[None], 30.0)
     ops.draw(torch.zeros(1, 128256), torch.zeros(1, 4), torch.zeros(1, dtype=torch.int64))
 

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-NUM_KERNELS = 13
+NUM_KERNELS = 15
 
 
 @pytest.mark.parametrize(("architecture", "limit_kib"), [(80, 163), (86, 99), (89, 99), (90, 227)])

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from exserve.kernels import lora, reference
+from exserve.kernels.options import LoraStack
+from tests.devices import relative_error
+
+
+def stack_and_inputs(num_tokens, num_inputs, num_ranks, device):
+    generator = torch.Generator().manual_seed(num_tokens)
+
+    def noise(*shape):
+        return (torch.randn(shape, generator=generator) / shape[1] ** 0.25).half().to(device)
+
+    owners = torch.arange(num_ranks, dtype=torch.int32, device=device) * 3 // num_ranks + 1
+    adapters = torch.arange(1, num_tokens + 1, dtype=torch.int32, device=device) % 4
+    stack = LoraStack(noise(num_ranks, num_inputs), noise(150, num_ranks), owners)
+    return stack, noise(num_tokens, num_inputs), adapters, noise(num_tokens, 160)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("num_tokens", "num_inputs", "num_ranks"),
+    [(1, 128, 8), (19, 2200, 72), (lora.MAX_TOKENS + 1, 64, 8)],
+)
+def test_adapters_match_the_reference(num_tokens, num_inputs, num_ranks, dtype, device):
+    stack, x, adapters, before = stack_and_inputs(num_tokens, num_inputs, num_ranks, device)
+    actual, expected = before.to(dtype, copy=True), before.float()
+    lora.add_lora(actual, x, stack, adapters)
+    wide = LoraStack(stack.a.float(), stack.b.float(), stack.owners)
+    reference.add_lora(expected, x.float(), wide, adapters)
+    assert relative_error(actual, expected) < 2e-3 < relative_error(before, expected)
+    assert torch.equal(actual[adapters == 0], before[adapters == 0].to(dtype))
+    assert torch.equal(actual[:, 150:], before[:, 150:].to(dtype))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_stays_in_its_own_adapters_rows(device):
+    stack, x, adapters, output = stack_and_inputs(8, 128, 24, device)
+    stack.a[stack.owners == 2] = 60_000
+    lora.add_lora(output, x.abs(), stack, adapters)
+    assert torch.equal(output.isfinite().all(1), adapters != 2)
