@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,9 @@ from exserve.client.handles import Handle
 from exserve.client.overview import overview
 from exserve.naming import deployment_name
 from tests.serving import wait_until
+
+# Or else httpx would read every certificate authority for each request, even over plain HTTP.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def look(app_name, model):
@@ -45,10 +49,16 @@ def body(model, num_tokens):
     return {"model": model, "prompt": "Hi", "max_tokens": num_tokens, "seed": 1, "stream": True}
 
 
+def post(url, request, timeout_s=300):
+    """A completion on a connection of its own, to be read in a `with` block."""
+    url = f"{url}/v1/completions"
+    return httpx.stream("POST", url, json=request, timeout=timeout_s, verify=_TLS)
+
+
 def stream(url, model, num_tokens, on_start=lambda: None):
     """The text of a stream, which must have all its tokens."""
     request = body(model, num_tokens) | {"stream_options": {"include_usage": True}}
-    with httpx.stream("POST", f"{url}/v1/completions", json=request, timeout=300) as reply:
+    with post(url, request) as reply:
         assert reply.status_code == 200, reply.read()
         on_start()
         lines = [line[6:] for line in reply.iter_lines() if line.startswith("data: ")]

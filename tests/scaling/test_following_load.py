@@ -13,7 +13,7 @@ from exserve.client.handles import Handle
 from exserve.deployments.app import build
 from exserve.naming import INGRESS_NAME
 from tests.checkpoint.mock_hub import REPO, MockHub
-from tests.scaling.support import body, look, replica_states, statuses, stream, traffic
+from tests.scaling.support import body, look, post, replica_states, statuses, stream, traffic
 from tests.serving import wait_until
 
 APP = "elastic"
@@ -57,8 +57,13 @@ def url(ray_cluster, tiny_folder, hub, tmp_path_factory):
     }
     elastic = {"min_replicas": 0, "max_replicas": 3, "idle_timeout_s": 1, **EAGER}
     models = {
+        # So slow that the engines hold the traffic back, not the cores that other tests share.
         "m": paced_model(
-            tiny_folder, max_batch_size=4, limits={"max_waiting_requests": 16}, autoscaling=elastic
+            tiny_folder,
+            step_s=0.06,
+            max_batch_size=4,
+            limits={"max_waiting_requests": 16},
+            autoscaling=elastic,
         ),
         "remote": from_hub,
         "twin": from_hub,
@@ -101,14 +106,14 @@ def test_replicas_follow_the_load_from_zero_to_three_and_back(url):
 def test_a_half_cancelled_burst_leaves_no_count_behind(url):
     def call(index):
         request = body("m", 2000 if index % 2 else 10)
-        with httpx.stream("POST", f"{url}/v1/completions", json=request, timeout=300) as reply:
+        with post(url, request) as reply:
             if not index % 2:
                 reply.read()
             return reply.status_code
 
     def give_up_while_it_wakes():
-        with contextlib.suppress(httpx.TimeoutException):
-            httpx.post(f"{url}/v1/completions", json=body("m", 2000), timeout=0.5)
+        with contextlib.suppress(httpx.TimeoutException), post(url, body("m", 2000), 0.5) as reply:
+            reply.read()
 
     with ThreadPoolExecutor(68) as pool:
         for _ in range(8):
