@@ -67,3 +67,4 @@ class ReplicaStatus:
     """Of the tokens that speculation has guessed, those that were right."""
     engine_pid: int
     totals: Totals
+    has_chat_template: bool = True

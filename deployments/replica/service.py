@@ -139,6 +139,7 @@ class ModelService:
             num_accepted_tokens=load.num_accepted,
             engine_pid=self._engine.pid,
             totals=self._totals.copy(),
+            has_chat_template=self._codec.template.exists,
         )
 
     def check_health(self) -> None:

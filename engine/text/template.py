@@ -33,6 +33,10 @@ class ChatTemplate:
         if self._override is not None:
             self._check_syntax()
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._override or self._tokenizer.chat_template)
+
     def source(self, prompt: Prompt) -> str:
         """The Jinja that renders `prompt`. Some models keep another for chats with tools."""
         source = self._override or self._tokenizer.chat_template or ""
@@ -42,7 +46,7 @@ class ChatTemplate:
 
     def render(self, turns: list[Turn], prompt: Prompt) -> str:
         """`turns` are the prompt's messages, which the caller has had a chance to edit."""
-        if not (self._override or self._tokenizer.chat_template):
+        if not self.exists:
             raise InvalidRequestError(
                 "messages: this model has no chat template; send a raw prompt instead, or serve "
                 "it with the chat_template setting (Jinja text, or the path of a file)",

@@ -47,27 +47,36 @@ def print_summary(summary: Summary, log_file: Path | None = None) -> None:
         else:
             cure = f"set {API_KEY_VARIABLE}, or pass --api-key"
             note(("Warning: ", "bold yellow"), f"open to anyone on {where}; {cure}")
-    example = next(name for name in summary.models if name not in summary.errors)
+    served = {name: model for name, model in summary.models.items() if name not in summary.errors}
+    example = max(served, key=lambda name: _can_chat(served[name]))
+    is_chat = _can_chat(served[example])
     for name in summary.models:
         _row("Model", f"{name}: {_describe(summary, name)}")
         if adapters := summary.app.models[name].adapters:
             _row("", f"with the adapters {', '.join(adapters)}")
     _row("Page", summary.url.removesuffix("v1"))
-    _row("Chat", _chat_line(summary, example))
+    if is_chat:
+        _row("Chat", _chat_line(summary, example))
     _row("Ray", f"RAY_ADDRESS={shlex.quote(summary.ray_address)}")
     if log_file:
         _row("Log", str(log_file))
     if summary.log_folder:
         _row("Logs", summary.log_folder)
     note()
-    note(curl_line(summary.url, example, has_key))
+    note(curl_line(summary.url, example, has_key, is_chat))
 
 
-def curl_line(url: str, model: str, has_key: bool) -> str:
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
-    words = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json"]
+def curl_line(url: str, model: str, has_key: bool, is_chat: bool = True) -> str:
+    prompt = {"messages": [{"role": "user", "content": "Hello"}]} if is_chat else {"prompt": "Once"}
+    body = {"model": model, **prompt, "max_tokens": 32}
+    route = "chat/completions" if is_chat else "completions"
+    words = ["curl", f"{url}/{route}", "-H", "Content-Type: application/json"]
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
     return f"{shlex.join(words)}{key} -d {shlex.quote(json.dumps(body))}"
+
+
+def _can_chat(model: ModelOverview) -> bool:
+    return all(replica.has_chat_template for replica in model.replicas.values())
 
 
 def _chat_line(summary: Summary, model: str) -> str:

@@ -115,7 +115,7 @@ async def explain(deployment: Details) -> str:
         return ""
     if placed := [replica for replica in starting if replica.get("pid")]:
         phase = await _ask(placed[0], _TIMEOUT_S)
-        return phase if isinstance(phase, str) else "loading"
+        return "joining" if isinstance(phase, ReplicaStatus) else phase or "loading"
     oldest = min(starting, key=lambda replica: replica["start_time_s"])
     if time.time() - oldest["start_time_s"] < _LAUNCH_S:
         return _LAUNCHING

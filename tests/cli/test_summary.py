@@ -6,6 +6,7 @@ import pytest
 from exserve.cli.summary import Summary, curl_line, print_summary
 from exserve.client.overview import ModelOverview
 from exserve.config import AppConfig
+from exserve.status import ReplicaStatus
 
 
 @pytest.mark.parametrize("key", [None, "secret"])
@@ -21,6 +22,25 @@ def test_listening_beyond_loopback_with_no_key_draws_a_warning(host, is_open, ke
     output = capsys.readouterr().out
     assert ("Warning: open to anyone" in output) == (is_open and not key)
     assert "secret" not in output
+
+
+@pytest.mark.parametrize("names", [["base"], ["base", "chat"]])
+def test_the_lines_to_paste_suit_a_model_without_a_chat_template(names, capsys):
+    ones = dict.fromkeys(ReplicaStatus.__annotations__, 1)
+    replicas = {
+        name: ReplicaStatus(**ones | {"has_chat_template": name == "chat"}) for name in names
+    }
+    models = {
+        name: ModelOverview(state="ready", reason="", target_replicas=1, replicas={"r": replica})
+        for name, replica in replicas.items()
+    }
+    app = AppConfig.parse({"models": {name: {"model": name} for name in names}})
+    print_summary(Summary("http", "127.0.0.1", 8000, "/", "auto", None, app, models, {}))
+    output = capsys.readouterr().out
+    _, url, *_, body = shlex.split(output.splitlines()[-1])
+    assert json.loads(body)["model"] == names[-1]
+    is_chat = "chat" in names
+    assert ("/chat/" in url) == ("messages" in json.loads(body)) == ("Chat " in output) == is_chat
 
 
 def test_the_curl_line_keeps_a_hostile_name_as_text():

@@ -57,13 +57,8 @@ def url(ray_cluster, tiny_folder, hub, tmp_path_factory):
     }
     elastic = {"min_replicas": 0, "max_replicas": 3, "idle_timeout_s": 1, **EAGER}
     models = {
-        # So slow that the engines hold the traffic back, not the cores that other tests share.
         "m": paced_model(
-            tiny_folder,
-            step_s=0.06,
-            max_batch_size=4,
-            limits={"max_waiting_requests": 16},
-            autoscaling=elastic,
+            tiny_folder, max_batch_size=4, limits={"max_waiting_requests": 16}, autoscaling=elastic
         ),
         "remote": from_hub,
         "twin": from_hub,
