@@ -1,4 +1,4 @@
-"""Settings for glibc's `malloc`, under which a busy Serve process keeps its size.
+"""What keeps a busy Serve process at its size: settings for `malloc`, and for the collector.
 
 By default it creeps upwards with nothing leaked. Ray allocates 256 KiB of stack for every call to
 an actor and touches only the top; glibc soon serves blocks of that size from its heaps, where each
@@ -7,6 +7,7 @@ lands on fresh pages. And each of gRPC's threads has a heap of its own, which st
 glibc reads these as a process starts. Other allocators ignore them.
 """
 
+import gc
 from collections.abc import Mapping
 
 # Once set, the threshold no longer adapts: large blocks go back to the system when freed.
@@ -20,3 +21,14 @@ REPLICA_ALLOCATOR_ENV = RELAY_ALLOCATOR_ENV | {"MALLOC_ARENA_MAX": "8"}
 def for_engine(replica_env: Mapping[str, str]) -> dict[str, str]:
     """Without these settings, under which each large tensor on the CPU would take new pages."""
     return dict(replica_env.items() - REPLICA_ALLOCATOR_ENV.items())
+
+
+def freeze_what_is_loaded() -> None:
+    """Call this once a process has started, so that ended requests are collected promptly.
+
+    A request lives long enough to reach Python's oldest generation, which is collected only when
+    it has grown by a quarter. Counting every imported object, that is thousands of requests.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # Only a collection counts that generation anew.

@@ -11,7 +11,7 @@ from exserve.client.overview import overview
 from exserve.client.patience import Patience
 from exserve.client.remote import RemoteModel
 from exserve.config import IngressConfig, ModelConfig
-from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV
+from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV, freeze_what_is_loaded
 from exserve.deployments.autoscaling import scaling_options
 from exserve.deployments.ingress.routes import build_app
 from exserve.deployments.transport import with_transport
@@ -60,4 +60,6 @@ class Ingress:
         self._parents = parents
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return build_app(self._models, self._survey, self._config, self._parents)
+        app = build_app(self._models, self._survey, self._config, self._parents)
+        freeze_what_is_loaded()
+        return app

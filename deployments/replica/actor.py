@@ -11,6 +11,7 @@ import ray
 from exserve.client.overview import this_replica
 from exserve.client.routing import routing_stats
 from exserve.config import ModelConfig
+from exserve.deployments.allocator import freeze_what_is_loaded
 from exserve.deployments.autoscaling import autoscaling_stats
 from exserve.deployments.replica.model_files import download
 from exserve.deployments.replica.service import Fields, ModelService
@@ -40,6 +41,7 @@ class ReplicaActor:
         import_transformers_without_torch()
         self._service = await ModelService.start(config, lambda: _enter_phase("warming up"))
         self._was_called = False
+        freeze_what_is_loaded()
         this_replica.describe = self._service.status
 
     async def stream(

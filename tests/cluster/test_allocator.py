@@ -1,5 +1,6 @@
 """That the allocator's settings stop the creep, and reach the processes that they are for."""
 
+import gc
 import os
 import platform
 import subprocess
@@ -44,10 +45,13 @@ def pages_taken(variables):
     return int(subprocess.check_output([sys.executable, "-S", "-c", CALLS], env=variables))
 
 
-def settings_of(name_part):
+def actor_named(name_part):
     names = ray.util.list_named_actors(all_namespaces=True)
-    name = next(each for each in names if name_part in each["name"])
-    environ = ray.get(ray.get_actor(**name).__ray_call__.remote(lambda _: dict(os.environ)))
+    return ray.get_actor(**next(each for each in names if name_part in each["name"]))
+
+
+def settings_of(name_part):
+    environ = ray.get(actor_named(name_part).__ray_call__.remote(lambda _: dict(os.environ)))
     return {key: environ.get(key) for key in RELAY_ALLOCATOR_ENV}
 
 
@@ -63,6 +67,12 @@ def test_every_process_on_a_requests_path_has_them_but_the_engine(server):
     assert settings_of(f"{DEFAULT_APP_NAME}#{deployment_name('tiny')}#") == REPLICA_ALLOCATOR_ENV
     (status,) = replica_statuses(deployment_name("tiny"), DEFAULT_APP_NAME)
     assert not psutil.Process(status.engine_pid).environ().keys() & REPLICA_ALLOCATOR_ENV.keys()
+
+
+@pytest.mark.parametrize("deployment", [INGRESS_NAME, deployment_name("tiny")])
+def test_the_collector_leaves_out_what_was_imported(deployment, server):
+    actor = actor_named(f"{DEFAULT_APP_NAME}#{deployment}#")
+    assert ray.get(actor.__ray_call__.remote(lambda _: gc.get_freeze_count())) > 100_000
 
 
 def test_the_image_gives_them_to_its_proxies():

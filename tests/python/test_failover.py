@@ -134,7 +134,9 @@ async def test_a_model_that_serve_has_given_up_on_is_not_waited_for():
 
 
 @pytest.mark.parametrize(
-    "scripts", [[[HANG]], [[DEAD]], [[ACCEPT, token(0), LOST], [FULL]]], ids=str
+    "scripts",
+    [[[HANG]], [[DEAD]], [[ACCEPT, token(0), LOST], [FULL]]],
+    ids=["hung", "dead", "full"],
 )
 async def test_the_wait_for_a_replica_is_bounded(scripts):
     replicas = Scripted(*scripts)
@@ -144,7 +146,9 @@ async def test_the_wait_for_a_replica_is_bounded(scripts):
 
 
 @pytest.mark.parametrize(
-    "scripts", [[[HANG]], [[FULL]], [[ACCEPT, token(0), LOST], [ACCEPT, HANG]]], ids=str
+    "scripts",
+    [[[HANG]], [[FULL]], [[ACCEPT, token(0), LOST], [ACCEPT, HANG]]],
+    ids=["hung", "full", "resumed"],
 )
 async def test_a_deadline_covers_every_attempt_and_wait(scripts):
     replicas = Scripted(*scripts)

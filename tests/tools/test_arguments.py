@@ -21,7 +21,9 @@ LISTED = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
         ({"type": "object"}, True),
     ],
 )
-def test_a_call_may_have_more_arguments_unless_its_schema_says_no(replicas, tags, parameters, takes_more):
+def test_a_call_may_have_more_arguments_unless_its_schema_says_no(
+    replicas, tags, parameters, takes_more
+):
     replica = replicas(TEMPLATES[HERMES], tags)
     fields = {"tools": [tool("add", parameters=parameters)], "tool_choice": "required"}
     assert allows(replica, written(HERMES, ("add", '{"n": 5, "m": 6}')), **fields) == takes_more
