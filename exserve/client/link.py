@@ -1,6 +1,7 @@
 """Single attempts at a model's replicas, through Serve."""
 
-from collections.abc import AsyncGenerator, Iterator
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, cast
@@ -42,7 +43,8 @@ class Link:
             handle = self._handle.options(method_name="stream", stream=True)
             response = handle.remote(request, **options)
         with self._attending(response, silence_s) as watch:
-            async for chunk in cast(DeploymentResponseGenerator[Chunk], response):
+            chunks = cast(DeploymentResponseGenerator[Chunk], response)
+            while (chunk := await _read_next(chunks)) is not None:
                 watch.quiet_s = 0.0
                 yield chunk
 
@@ -74,3 +76,17 @@ class Link:
                 raise
             finally:
                 abandon(response)
+
+
+def _read_next(chunks: AsyncIterator[Chunk]) -> asyncio.Future[Chunk | None]:
+    """The next chunk, if any. A caller that is cancelled leaves the read to end with its call.
+
+    gRPC frees a read's buffers only if its waiter wakes normally, and would leak 8 KiB otherwise.
+    """
+    reading = asyncio.create_task(_next(chunks))
+    reading.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return asyncio.shield(reading)
+
+
+async def _next(chunks: AsyncIterator[Chunk]) -> Chunk | None:
+    return await anext(chunks, None)

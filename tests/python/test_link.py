@@ -1,0 +1,25 @@
+import asyncio
+
+import pytest
+
+from exserve.client.link import _read_next
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_cancelled_caller_lets_the_read_end_by_itself(fails):
+    """Or else gRPC would leak what the read was given."""
+    message, outcomes, logged = asyncio.Future(), [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
+
+    async def chunks():
+        outcomes.append(await message)
+        if fails:
+            raise ConnectionError
+        yield "chunk"
+
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(_read_next(chunks()), 0.01)
+    message.set_result("read")
+    await asyncio.sleep(0.01)
+    assert (outcomes, logged) == (["read"], [])
