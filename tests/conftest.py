@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
 for number in (signal.SIGINT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def _is_ray_up():
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@pytest.fixture(autouse=True)
+def _starts_no_ray():
+    """Many of Ray's calls start a cluster if there is none, and then `ray_cluster` cannot."""
+    was_up = _is_ray_up()
+    yield
+    if _is_ray_up() and not was_up:
+        sys.modules["ray"].shutdown()
+        pytest.fail("this test started a Ray by accident: ask for ray_cluster, or mock the call")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """The pytest plugin with which `make test` shares the modules out among pytest-xdist's workers.
 
-A worker that needs Ray starts its own and keeps it. An idle Ray burns CPU, so the modules that use
-it come last; but those that share `server` are one long piece of work, which starts at once.
+A worker that needs Ray starts its own and keeps it. The modules that share `server` are one long
+piece of work, which starts at once. Those that kill and scale replicas are another, which comes
+last: Serve's deadlines need the cores.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from exserve.deployments.local import count_local_gpus
 
 NUM_WORKERS = 3
 """Enough to keep two cores busy while some wait for Ray."""
-SLOWEST = ("tests/python/test_nodes.py", "tests/scaling/", "tests/cli/", "tests/benchmarks/")
+SLOWEST = ("tests/cli/", "tests/benchmarks/")
 """These go before their like, so that the run does not end with one of them alone."""
 
 
@@ -29,15 +30,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         fixtures[item.path].update(item.fixturenames)
 
+    def group(item):
+        shared = (name for name in ("server", "ray_cluster") if name in fixtures[item.path])
+        return next(shared, str(item.path))
+
     def turn(item):
-        used = fixtures[item.path]
-        if "server" in used:
-            return (0,)
-        return 2 if "ray_cluster" in used else 1, not item.nodeid.startswith(SLOWEST)
+        return {"server": 0, "ray_cluster": 2}.get(group(item), 1), not item.nodeid.startswith(
+            SLOWEST
+        )
 
     for item in items:
-        group = "server" if "server" in fixtures[item.path] else str(item.path)
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group(item)))
     items.sort(key=turn)
 
 

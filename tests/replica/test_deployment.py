@@ -1,9 +1,10 @@
 """What `ModelReplica.bind` asks of Serve."""
 
+from types import SimpleNamespace
+
 import pytest
 import ray
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
-from ray.runtime_context import RuntimeContext
 
 from exserve import ConfigError, ModelConfig, ModelLoadError, ModelReplica
 from exserve.deployments.replica.actor import _keep_to_own_gpu
@@ -86,7 +87,8 @@ def test_hidden_gpus_do_not_count(machine, monkeypatch):
 
 
 def assign(monkeypatch, **resources):
-    monkeypatch.setattr(RuntimeContext, "get_assigned_resources", lambda self: resources)
+    context = SimpleNamespace(get_assigned_resources=lambda: resources)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
 
 
 def test_the_cache_is_sized_for_the_share_that_ray_gave(monkeypatch):
