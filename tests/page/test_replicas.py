@@ -21,6 +21,7 @@ async def test_the_view_follows_the_replicas(page, visit, expected_errors):
         "small": ModelOverview("starting", "no free GPU", 1),
     }
     front = await visit(app, "/#replicas")
+    await expect(page.locator(".model")).to_have_count(2)
     big, small = await page.locator(".model").all()
     await expect(big.locator(".overview dd")).to_have_text(["2 of 3", "25", "1,200", "0"])
     figures = ["24 of 32", "25% of 16,384 tokens", "1,200", "0", "0", "0", "75%", "0"]
