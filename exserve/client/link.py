@@ -43,8 +43,8 @@ class Link:
             handle = self._handle.options(method_name="stream", stream=True)
             response = handle.remote(request, **options)
         with self._attending(response, silence_s) as watch:
-            chunks = cast(DeploymentResponseGenerator[Chunk], response)
-            while (chunk := await _read_next(chunks)) is not None:
+            reader = _Reader(cast(DeploymentResponseGenerator[Chunk], response))
+            while (chunk := await reader.next()) is not None:
                 watch.quiet_s = 0.0
                 yield chunk
 
@@ -78,15 +78,26 @@ class Link:
                 abandon(response)
 
 
-def _read_next(chunks: AsyncIterator[Chunk]) -> asyncio.Future[Chunk | None]:
-    """The next chunk, if any. A caller that is cancelled leaves the read to end with its call.
+class _Reader:
+    """Reads a call in a task of its own, which only the end of the call ends.
 
-    gRPC frees a read's buffers only if its waiter wakes normally, and would leak 8 KiB otherwise.
+    gRPC frees a read's buffers only if its waiter wakes normally: a cancelled one leaks 8 KiB.
     """
-    reading = asyncio.create_task(_next(chunks))
-    reading.add_done_callback(lambda task: task.cancelled() or task.exception())
-    return asyncio.shield(reading)
 
+    def __init__(self, chunks: AsyncIterator[Chunk]) -> None:
+        self._unread: asyncio.Queue[Chunk | None] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._read(chunks))
+        self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-async def _next(chunks: AsyncIterator[Chunk]) -> Chunk | None:
-    return await anext(chunks, None)
+    async def next(self) -> Chunk | None:
+        """The next chunk. After the last comes `None`, or else the call's error."""
+        if (chunk := await self._unread.get()) is None:
+            self._reading.result()
+        return chunk
+
+    async def _read(self, chunks: AsyncIterator[Chunk]) -> None:
+        try:
+            async for chunk in chunks:
+                self._unread.put_nowait(chunk)
+        finally:
+            self._unread.put_nowait(None)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from exserve.client.link import _read_next
+from exserve.client.link import _Reader
 
 
 @pytest.mark.anyio
@@ -19,7 +19,25 @@ async def test_a_cancelled_caller_lets_the_read_end_by_itself(fails):
         yield "chunk"
 
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(_read_next(chunks()), 0.01)
+        await asyncio.wait_for(_Reader(chunks()).next(), 0.01)
     message.set_result("read")
     await asyncio.sleep(0.01)
     assert (outcomes, logged) == (["read"], [])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("error", [None, ConnectionError, asyncio.CancelledError])
+async def test_the_end_of_a_call_comes_after_all_its_chunks(error):
+    async def chunks():
+        yield "first"
+        yield "second"
+        if error:
+            raise error
+
+    reader = _Reader(chunks())
+    assert [await reader.next(), await reader.next()] == ["first", "second"]
+    if error:
+        with pytest.raises(error):
+            await reader.next()
+    else:
+        assert await reader.next() is None
