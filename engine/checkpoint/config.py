@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from exserve.engine.checkpoint.architecture import Architecture, Outline
 from exserve.engine.checkpoint.families import FAMILIES, OPTIONAL_KEYS, Family
 from exserve.engine.checkpoint.outline import EXLLAMA_NAMES, exllama_name, parse_outline
-from exserve.engine.checkpoint.rope import Rope, RopeSettings, YarnScaling
+from exserve.engine.checkpoint.rope import Rope, RopeSettings, YarnScaling, yarn_context_len
 from exserve.engine.checkpoint.settings import Size, parse, unsupported
 from exserve.engine.checkpoint.windows import WindowSettings
 from exserve.engine.checkpoint.wrappers import WRAPPERS, text_settings
@@ -109,11 +109,10 @@ def _read(family: Family, content: dict[str, Any]) -> _Config:
 
 
 def _context_len(config: _Config, rope: Rope) -> int:
-    """Qwen's configs turn YaRN on without raising max_position_embeddings."""
-    if not isinstance(rope.scaling, YarnScaling):
-        return config.max_position_embeddings
-    stretched_len = round(rope.scaling.original_context_len * rope.scaling.factor)
-    return max(config.max_position_embeddings, stretched_len)
+    declared_len, scaling = config.max_position_embeddings, rope.scaling
+    if isinstance(scaling, YarnScaling):
+        return yarn_context_len(declared_len, scaling.original_context_len, scaling.factor)
+    return declared_len
 
 
 def _biased(config: _Config, family: Family) -> frozenset[str]:

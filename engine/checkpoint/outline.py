@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, Field
 
 from exserve.engine.checkpoint.architecture import Outline
-from exserve.engine.checkpoint.rope import Length
+from exserve.engine.checkpoint.rope import Length, yarn_context_len
 from exserve.engine.checkpoint.settings import Settings, Size, parse
 
 EXLLAMA_NAMES = {
@@ -46,11 +46,10 @@ class _Scaling(Settings):
     factor: Annotated[float, Field(gt=0, lt=2**31)] = 1
     original_max_position_embeddings: Length = 2
 
-    @property
-    def least_context_len(self) -> int:
-        """Qwen's configs turn YaRN on without raising max_position_embeddings."""
-        is_yarn = self.rope_type == "yarn"
-        return round(self.factor * self.original_max_position_embeddings) if is_yarn else 0
+    def context_len(self, declared_len: int) -> int:
+        if self.rope_type != "yarn":
+            return declared_len
+        return yarn_context_len(declared_len, self.original_max_position_embeddings, self.factor)
 
 
 class _Sizes(Settings):
@@ -96,5 +95,5 @@ def parse_outline(content: dict[str, Any]) -> Outline:
         num_heads=num_heads,
         num_kv_heads=1 if sizes.multi_query else sizes.num_key_value_heads or num_heads,
         head_size=sizes.head_dim or sizes.hidden_size // num_heads,
-        context_len=max(sizes.max_position_embeddings, scaling.least_context_len),
+        context_len=scaling.context_len(sizes.max_position_embeddings),
     )

@@ -135,6 +135,11 @@ class RopeSettings(Settings):
         )
 
 
+def yarn_context_len(declared_len: int, original_len: int, factor: float) -> int:
+    """Qwen's configs turn YaRN on without raising max_position_embeddings."""
+    return max(declared_len, round(original_len * factor))
+
+
 def _factor(given: _Parameters) -> float:
     if given.factor is None:
         raise ModelLoadError(f"config.json's {given.rope_type} rope scaling needs a factor")
