@@ -40,7 +40,7 @@ class Decoder:
         # An EXL2 file has a head of its own even where its config says that the head is tied.
         has_head = weights.has("lm_head")
         head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
-        self._head = loras.attach(head, "lm_head")
+        self._head = loras.attach_to_head(head)
 
     def wants_graph(self, num_tokens: int) -> bool:
         return self.kernels.is_async

@@ -4,7 +4,7 @@ The adapters of one product are stacked along the rank axis, so any mix of them 
 products of a fixed shape. Between the two, a token's ranks of other adapters are set to zero.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from exserve.engine.checkpoint.adapter import Adapter, StoredLora, module_shapes
 from exserve.engine.checkpoint.architecture import Architecture
+from exserve.engine.checkpoint.names import FUSED
 from exserve.errors import ModelLoadError
 from exserve.kernels import reference
 from exserve.kernels.linear import Linear
@@ -62,9 +63,12 @@ class Loras:
 
     def attach(self, linear: Linear, *modules: str, outputs: Tensor | None = None) -> Projection:
         """`modules` and `outputs` are as for `Weights.linear`, but no module is fused."""
-        # The head is in no graph, so a request would have to wait while its kernels compile.
-        add_lora = reference.add_lora if modules == ("lm_head",) else self._kernels.add_lora
-        return Projection(linear, self._stack(modules, linear.order, outputs), add_lora)
+        stack = self._stack(modules, linear.order, outputs)
+        return Projection(linear, stack, self._kernels.add_lora)
+
+    def attach_to_head(self, head: Linear) -> Projection:
+        """In plain torch: a scored prompt names one adapter for all its tokens."""
+        return Projection(head, self._stack(["lm_head"], head.order, None), reference.add_lora)
 
     def _stack(
         self, modules: Sequence[str], order: Tensor | None, outputs: Tensor | None
@@ -105,6 +109,27 @@ class Loras:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device).to(self._dtype)
+
+
+def count_stacked(adapters: Sequence[Adapter], architecture: Architecture) -> int:
+    """How many numbers `Loras` would hold. Modules that share a product share its outputs too."""
+    shapes = module_shapes(architecture)
+    ranks: Counter[tuple[str, ...]] = Counter()
+    for lora in (lora for adapter in adapters for lora in adapter.loras):
+        ranks[_product_of(lora.module)] += lora.a.shape[0]
+    return sum(
+        (rank + -rank % RANK_MULTIPLE)
+        * (shapes[modules[0]][1] + sum(shapes[module][0] for module in modules))
+        for modules, rank in ranks.items()
+    )
+
+
+def _product_of(module: str) -> tuple[str, ...]:
+    for group in FUSED:
+        for name in group:
+            if module.endswith(name):
+                return tuple(module.removesuffix(name) + each for each in group)
+    return (module,)
 
 
 def _is_first(order: Tensor) -> Tensor:

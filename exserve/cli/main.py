@@ -38,6 +38,9 @@ CacheTokens = Annotated[str | None, _option("N", "Each replica's cache.", "from 
 CacheBits = Annotated[str | None, _option("4|8", "Quantize the cache, to hold more.", "off")]
 MaxSeqLen = Annotated[str | None, _option("N", "The longest context.", "the model's")]
 GpusPerReplica = Annotated[str | None, _option("N", "Split the layers over several GPUs.", "1")]
+Adapters = Annotated[
+    list[str] | None, _option("NAME=PATH", "A LoRA adapter to serve too. Repeat it for more.")
+]
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="With or without http:// and /v1.")]
 Key = Annotated[str | None, _option("K", "The server's key.", envvar=API_KEY_VARIABLE)]
@@ -91,9 +94,7 @@ def serve(
     ] = False,
     cache_bits: CacheBits = None,
     gpus_per_replica: GpusPerReplica = None,
-    adapter: Annotated[
-        list[str] | None, _option("NAME=PATH", "A LoRA adapter to serve too. Repeat it for more.")
-    ] = None,
+    adapter: Adapters = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Print Ray's log, and keep no log file.")
     ] = False,
@@ -213,9 +214,10 @@ def doctor(
     cache_bits: CacheBits = None,
     max_seq_len: MaxSeqLen = None,
     gpus_per_replica: GpusPerReplica = None,
+    adapter: Adapters = None,
     as_json: Json = False,
 ) -> None:
-    """Check this machine, and whether a model fits. No weights are loaded or downloaded.
+    """Check this machine, and whether a model fits. The model is not loaded or downloaded.
 
     The exit status is 3 if something would stop `exserve serve`.
     """
@@ -228,6 +230,7 @@ def doctor(
             cache_bits=cache_bits,
             max_seq_len=max_seq_len,
             gpus_per_replica=gpus_per_replica,
+            adapter=adapter,
         )
         if not examine(model, flags, as_json=as_json):
             raise typer.Exit(UNWELL)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tests.cli.commands import ROOT, write_config
 from tests.cli.foreign import HOSTILE, HOSTILE_SPELT, exserve, failure
 from tests.cli.machines import CARD, CPU_ONLY, HEALTHY, machine, with_gpus
 from tests.cli.test_project import PROJECT
+from tests.lora.writing import edit_adapter, write_adapter
 
 BLIND = {"gpus": (), "cuda_error": "out of memory"}
 NO_DRIVER = {"driver": {"version": None}, "torch": BLIND}
@@ -126,3 +128,15 @@ def test_each_model_of_a_file_is_judged(tmp_path, tiny_folder):
 
     write_config(config, {"m": small | {"cache_token": 1}})
     assert "cache_token" in failure("doctor", config)
+
+
+def test_adapters_are_checked_and_stay_in_the_command_that_mends(tmp_path, tiny_folder):
+    folder = write_adapter(tmp_path / "my adapter", tiny_folder)
+    options = tiny_folder, "--json", "--adapter", f"a={folder}", "--adapter", f"b={folder}"
+    fit = json.loads(exserve("doctor", *options, "--cache-tokens", 2**30).stdout)["findings"][-1]
+    assert {f"--adapter={name}={folder}" for name in "ab"} < set(shlex.split(fit["command"]))
+
+    edit_adapter(folder, {"model.layers.0.mlp.up_proj.lora_A.weight": None})
+    result = exserve("doctor", *options)
+    assert result.exit_code == 3
+    assert "cannot load the adapter 'a'" in json.loads(result.stdout)["findings"][-1]["text"]

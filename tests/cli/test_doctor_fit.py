@@ -10,13 +10,16 @@ import torch
 from exserve.cli.doctor.fit import Case, judge_fit
 from exserve.cli.doctor.weights import Weights, inspect_weights
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.checkpoint.headers import StoredTensor
-from exserve.engine.loading import load_runner
+from exserve.engine.loading import load_decoder, load_runner
+from exserve.engine.model import lora
 from exserve.engine.runners.sizing import Memory
 from exserve.errors import ModelLoadError
 from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.test_locate import files, hub  # noqa: F401
 from tests.cli.machines import CARD, CPU_ONLY, GIB, HEALTHY, with_gpus
+from tests.lora.writing import write_adapter
 from tests.tiny import write_decoded_twin, write_tiny_model
 
 
@@ -62,6 +65,18 @@ def test_quantized_weights_are_decoded_on_the_cpu_only(tmp_path):
     on_cpu, on_gpu = (case(exl2, machine).footprint for machine in (CPU_ONLY, HEALTHY))
     assert on_cpu.weight_bytes == pytest.approx(twin.checkpoint.num_bytes, rel=0.02)
     assert (on_gpu.weight_bytes, on_gpu.dtype) == (exl2.checkpoint.num_bytes, torch.float16)
+
+
+@pytest.mark.parametrize("targets", ["_proj", ("k_proj", "up_proj", "lm_head"), "1.mlp.down_proj"])
+def test_adapters_weigh_what_the_engine_then_holds(tmp_path, tiny_folder, monkeypatch, targets):
+    weights, stacks = inspect_weights(str(tiny_folder)), []
+    folders = [write_adapter(tmp_path / str(rank), tiny_folder, targets, rank) for rank in (3, 8)]
+    adapters = [Adapter.open("a", folder, weights.checkpoint) for folder in folders]
+    plain = case(weights, CPU_ONLY, device="cpu")
+    monkeypatch.setattr(lora, "Projection", lambda *parts: stacks.append(parts[1]) or parts[0])
+    load_decoder(weights.checkpoint, plain.config, adapters)
+    added = replace(plain, adapters=adapters).footprint.weight_bytes - plain.footprint.weight_bytes
+    assert added == sum(stack.a.nbytes + stack.b.nbytes for stack in stacks if stack) > 0
 
 
 def test_a_gpu_s_cache_takes_what_the_weights_leave(large):

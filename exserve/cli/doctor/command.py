@@ -46,6 +46,7 @@ def _judge_all(machine: Machine, app: AppConfig, serve_command: str) -> list[Fin
     from exserve.cli.doctor.fit import Case, judge_fit
     from exserve.cli.doctor.weights import inspect_weights
     from exserve.cli.preflight import check_gpus
+    from exserve.deployments.replica.model_files import read_adapters
 
     findings: list[Finding] = []
     needed: set[str] = set()
@@ -54,10 +55,11 @@ def _judge_all(machine: Machine, app: AppConfig, serve_command: str) -> list[Fin
             weights = inspect_weights(config.model)
             draft_model = config.speculation and config.speculation.draft_model
             draft = inspect_weights(draft_model) if draft_model else None
+            adapters = read_adapters(config, weights.checkpoint)
         except ModelLoadError as error:
             findings.append(Finding("problem", "model", f"{name}: {error}"))
         else:
-            case = Case(name, config, weights, draft, machine, serve_command)
+            case = Case(name, config, weights, draft, machine, serve_command, adapters)
             findings += judge_fit(case)
             needed |= case.needed_libraries
     try:
@@ -69,8 +71,9 @@ def _judge_all(machine: Machine, app: AppConfig, serve_command: str) -> list[Fin
 
 def _serve_command(target: str, flags: Flags) -> str:
     """A flag that a cure adds overrides an earlier one."""
-    given = [(name, value) for name, value in asdict(flags).items() if value is not None]
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in given]
+    given = [(name, value) for name, value in asdict(flags).items() if name != "adapter"]
+    given += [("adapter", pair) for pair in flags.adapter or ()]
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in given if value is not None]
     return shlex.join(["exserve", "serve", target, *words])
 
 

@@ -1,6 +1,6 @@
 """Judging whether a model fits, and with how much cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,6 +10,7 @@ from exserve.cli.doctor.machine import Machine
 from exserve.cli.doctor.weights import Weights
 from exserve.cli.terminal import size
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.exllama import check_settings, needs_exllamav2
 from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.sizing import Memory, choose_context_len
@@ -28,6 +29,7 @@ class Case:
     draft: Weights | None
     machine: Machine
     serve_command: str
+    adapters: Sequence[Adapter] = ()
 
     @property
     def needed_libraries(self) -> set[str]:
@@ -47,7 +49,7 @@ class Case:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.config, self.weights, self.on_cpu, self.draft)
+        return Footprint(self.config, self.weights, self.on_cpu, self.draft, self.adapters)
 
     def capacity(self) -> Capacity:
         machine, count = self.machine, self.config.gpus_per_replica

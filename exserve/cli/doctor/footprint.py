@@ -7,10 +7,13 @@ import torch
 
 from exserve.cli.doctor.weights import Weights
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.adapter import Adapter
+from exserve.engine.checkpoint.architecture import Architecture
 from exserve.engine.checkpoint.names import text_names
 from exserve.engine.exllama import needs_exllamav2
 from exserve.engine.exllama.placement import split_layers
 from exserve.engine.loading import choose_dtype, draft_config
+from exserve.engine.model.lora import count_stacked
 from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.sizing import Memory, capacity_within
 from exserve.kernels.selection import Kernels, select_kernels
@@ -24,6 +27,7 @@ class Footprint:
     weights: Weights
     on_cpu: bool
     draft: Weights | None = None
+    adapters: Sequence[Adapter] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -34,10 +38,13 @@ class Footprint:
 
     @property
     def weight_bytes(self) -> int:
-        """Once loaded. In float32, and on the CPU, quantized matrices are decoded."""
+        """Once loaded, with its adapters. In float32, and on the CPU, matrices are decoded."""
         tensors, dtype = self.weights.tensors, self.dtype
         decodes = self.on_cpu or dtype == torch.float32
+        shape = self.weights.checkpoint.architecture
         total = 0
+        if isinstance(shape, Architecture):
+            total += count_stacked(self.adapters, shape) * dtype.itemsize
         for name in text_names(tensors).values():
             tensor, (module, _, part) = tensors[name], name.rpartition(".")
             if part not in ("q_weight", "qweight", *_QUANTIZED_PARTS):
