@@ -1,8 +1,8 @@
 """What keeps a busy Serve process at its size: settings for `malloc`, and for the collector.
 
-By default it creeps upwards. Ray allocates 256 KiB of stack for every call to
-an actor and touches only the top; glibc soon serves blocks of that size from its heaps, where each
-lands on fresh pages. And each of gRPC's threads has a heap of its own, which stays at its peak.
+By default it creeps upwards. Ray allocates 256 KiB of stack for every call to an actor and touches
+only the top; glibc soon serves blocks of that size from its heaps, where each lands on fresh pages.
+And each of gRPC's threads has a heap of its own, which stays at its peak.
 
 glibc reads these as a process starts. Other allocators ignore them.
 """

@@ -64,18 +64,16 @@ def load_runner(
             else load_decoder(checkpoint, config, adapters)
         )
         capacity = choose_capacity(model, config)
-        if on_gpu := model.device.type == "cuda":
-            on_warm_up()
-        runner = ModelRunner(model, capacity, vocab_size)
-        if on_gpu:
-            warm_up(runner)
+        if model.device.type == "cpu":
+            return ModelRunner(model, capacity, vocab_size)
+        on_warm_up()
+        return warm_up(ModelRunner(model, capacity, vocab_size))
     except torch.OutOfMemoryError:
         raise ModelLoadError(
             f"The GPU ran out of memory for {checkpoint.num_bytes / 2**30:.1f} GiB of weights and "
             "their cache: free the card, lower memory_fraction, raise gpus_per_replica, or use a "
             "smaller model"
         ) from None
-    return runner
 
 
 def load_decoder(

@@ -7,7 +7,7 @@ from exserve.engine.sampling import Sampling
 from exserve.engine.scheduling.plan import Plan, Row
 
 
-def warm_up(runner: Runner) -> None:
+def warm_up(runner: Runner) -> Runner:
     capacity = runner.capacity
     adjusted = Sampling(repetition_penalty=2, logit_bias=((0, 1.0),), top_k=5, tfs=0.9, typical=0.9)
     token_ids = [0] * min(capacity.chunk_size, capacity.context_len)
@@ -20,3 +20,4 @@ def warm_up(runner: Runner) -> None:
         runner.forward(Plan(rows))
         for row, sampling in product({0, len(rows) - 1}, (Sampling(), adjusted)):
             runner.sample([Draw(row, sampling, [0], 1, num_top_logprobs=1)])()
+    return runner
