@@ -11,6 +11,9 @@ from exserve.kernels.exl2 import Exl2Matrix
 from exserve.kernels.gptq import GptqMatrix
 
 MAX_PARTS = 8
+ONEDNN_MIN_ELEMENTS = 2**17
+"""A smaller product takes less time than the call to oneDNN does."""
+_ONEDNN = torch.ops.mkldnn
 
 
 class Linear(Protocol):
@@ -36,19 +39,50 @@ MakeGptqLinear = Callable[[Sequence[GptqMatrix], Tensor | None], Linear]
 class DenseLinear:
     order = None
 
-    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None) -> None:
-        """weights: [outputs, inputs] each."""
-        self._weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        """weight: [outputs, inputs]."""
+        self._weight = weight
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self._weight, self._bias)[None]
 
 
+class OneDnnLinear(DenseLinear):
+    """For the CPU. BLAS would copy the matrix into blocks for every product of several tokens."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product: Tensor = _ONEDNN._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        return product[None]
+
+
+def dense_linear(weights: Sequence[Tensor], bias: Tensor | None) -> Linear:
+    """weights: [outputs, inputs] each."""
+    weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    if _suits_onednn(weight):
+        return OneDnnLinear(_ONEDNN._reorder_linear_weight(weight), bias)
+    return DenseLinear(weight, bias)
+
+
+def tied_linear(embedding: Tensor) -> Linear:
+    """It keeps no copy of the matrix."""
+    return (OneDnnLinear if _suits_onednn(embedding) else DenseLinear)(embedding, None)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and weight.numel() >= ONEDNN_MIN_ELEMENTS
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    )
+
+
 def decoded_linear(
     matrices: Sequence[Exl2Matrix | GptqMatrix], bias: Tensor | None, dtype: torch.dtype
-) -> DenseLinear:
-    return DenseLinear([matrix.decode().T.to(dtype).contiguous() for matrix in matrices], bias)
+) -> Linear:
+    return dense_linear([matrix.decode().T.to(dtype).contiguous() for matrix in matrices], bias)
 
 
 def add_parts(parts: Tensor) -> Tensor:

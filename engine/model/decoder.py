@@ -15,7 +15,7 @@ from exserve.engine.model.lora import Loras
 from exserve.engine.model.rope import rotation_table
 from exserve.engine.model.weights import Weights
 from exserve.kernels.batch import Batch
-from exserve.kernels.linear import DenseLinear, add_parts
+from exserve.kernels.linear import add_parts, tied_linear
 from exserve.kernels.options import Scoring
 from exserve.kernels.selection import Kernels
 
@@ -39,7 +39,7 @@ class Decoder:
         self._final_norm = load_norm(architecture, weights, "model.norm")
         # An EXL2 file has a head of its own even where its config says that the head is tied.
         has_head = weights.has("lm_head")
-        head = weights.linear("lm_head") if has_head else DenseLinear([self._embedding], None)
+        head = weights.linear("lm_head") if has_head else tied_linear(self._embedding)
         self._head = loras.attach_to_head(head)
 
     def wants_graph(self, num_tokens: int) -> bool:

@@ -13,7 +13,7 @@ from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.names import text_names
 from exserve.kernels.exl2 import Exl2Matrix
 from exserve.kernels.gptq import GptqMatrix
-from exserve.kernels.linear import DenseLinear, Linear
+from exserve.kernels.linear import Linear, dense_linear
 from exserve.kernels.selection import Kernels
 
 _Matrix = TypeVar("_Matrix", Exl2Matrix, GptqMatrix)
@@ -46,7 +46,7 @@ class Weights:
         chosen = slice(None) if outputs is None else outputs
         weights = [self.dense(module) for module in modules]
         bias = self._bias(modules, [len(weight) for weight in weights], chosen)
-        return DenseLinear([weight[chosen] for weight in weights], bias)
+        return dense_linear([weight[chosen] for weight in weights], bias)
 
     def _quantized(
         self, read: Callable[[str], _Matrix], modules: tuple[str, ...], outputs: Tensor | None

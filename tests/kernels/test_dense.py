@@ -1,0 +1,45 @@
+"""The CPU's plain product, on either side of the size at which oneDNN takes it over."""
+
+import pytest
+import torch
+
+from exserve.kernels.linear import ONEDNN_MIN_ELEMENTS, dense_linear, tied_linear
+from tests.devices import relative_error
+
+INPUTS = 192
+on_either_side = pytest.mark.parametrize("outputs", [33, ONEDNN_MIN_ELEMENTS // INPUTS + 33])
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@on_either_side
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_matrices_side_by_side(outputs, has_bias, dtype, tolerance):
+    weights = [noise(outputs, INPUTS).to(dtype), noise(7, INPUTS).to(dtype)]
+    bias = noise(outputs + 7).to(dtype) if has_bias else None
+    linear = dense_linear(weights, bias)
+    for num_tokens in 1, 2, 17, 300:
+        every_other = noise(num_tokens, 2 * INPUTS).to(dtype)[:, ::2]
+        expected = every_other.double() @ torch.cat(weights).double().T + (bias if has_bias else 0)
+        for x in every_other, every_other.contiguous():
+            [product] = linear(x)
+            assert product.dtype == dtype
+            assert relative_error(product, expected) < tolerance
+
+
+@on_either_side
+def test_a_tied_head_reads_the_embedding_itself(outputs):
+    embedding, x = noise(outputs, INPUTS), noise(3, INPUTS)
+    head = tied_linear(embedding)
+    embedding.neg_()
+    assert relative_error(head(x)[0], x.double() @ embedding.double().T) < 1e-6
+
+
+@on_either_side
+def test_no_tokens_give_no_rows(outputs):
+    weight = noise(outputs, INPUTS)
+    for linear in dense_linear([weight], None), tied_linear(weight):
+        assert linear(torch.zeros(0, INPUTS)).shape == (1, 0, outputs)
