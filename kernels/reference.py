@@ -116,15 +116,17 @@ def attend(
         entries = cache.index_select(1, pages).flatten(1, 2)
         heads = read(entries.narrow(1, oldest % page_size, length - oldest))
         keys, values = heads[:, None].transpose(2, 3)
-        ages = batch.positions[tokens, None] - torch.arange(oldest, length, device=cache.device)
-        is_visible = (ages >= 0) & (ages < window)
+        is_visible = None  # A lone token sees all that was read.
+        if tokens.stop - tokens.start > 1:
+            ages = batch.positions[tokens, None] - torch.arange(oldest, length, device=cache.device)
+            is_visible = (ages >= 0) & (ages < window)
         output = _weigh(queries[None, tokens].transpose(1, 2), keys, values, is_visible, scoring)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
 def _weigh(
-    queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, scoring: Scoring
+    queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor | None, scoring: Scoring
 ) -> Tensor:
     """[1, heads, tokens, head size], in and out."""
     if scoring.cap is None:
@@ -133,7 +135,9 @@ def _weigh(
         )
     groups = queries[0].unflatten(0, (keys.shape[1], -1)).transpose(0, 1)
     scores = soft_cap((groups.float() @ keys.float().mT * scoring.scale)[None], scoring.cap)
-    weights = scores.masked_fill(~is_visible, -torch.inf).softmax(-1).to(values.dtype)
+    if is_visible is not None:
+        scores = scores.masked_fill(~is_visible, -torch.inf)
+    weights = scores.softmax(-1).to(values.dtype)
     return (weights @ values).transpose(0, 1).flatten(0, 1)[None]
 
 
