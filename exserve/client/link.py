@@ -86,7 +86,7 @@ class _Reader:
 
     def __init__(self, chunks: AsyncIterator[Chunk]) -> None:
         self._unread: asyncio.Queue[Chunk | None] = asyncio.Queue()
-        self._reading = asyncio.create_task(self._read(chunks))
+        self._reading = asyncio.create_task(self._read(chunks, self._unread))
         self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def next(self) -> Chunk | None:
@@ -95,9 +95,11 @@ class _Reader:
             self._reading.result()
         return chunk
 
-    async def _read(self, chunks: AsyncIterator[Chunk]) -> None:
+    @staticmethod
+    async def _read(chunks: AsyncIterator[Chunk], unread: asyncio.Queue[Chunk | None]) -> None:
+        """Without `self`, which would make a cycle with the traceback of the task's error."""
         try:
             async for chunk in chunks:
-                self._unread.put_nowait(chunk)
+                unread.put_nowait(chunk)
         finally:
-            self._unread.put_nowait(None)
+            unread.put_nowait(None)

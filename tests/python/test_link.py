@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -41,3 +43,22 @@ async def test_the_end_of_a_call_comes_after_all_its_chunks(error):
             await reader.next()
     else:
         assert await reader.next() is None
+
+
+@pytest.mark.anyio
+async def test_an_abandoned_call_is_freed_without_the_cycle_collector():
+    async def chunks():
+        yield "first"
+        await asyncio.sleep(0)
+        raise ConnectionError
+
+    gc.disable()
+    try:
+        reader = _Reader(call := chunks())
+        assert await reader.next() == "first"
+        freed = weakref.ref(call)
+        del call, reader
+        await asyncio.sleep(0.01)
+        assert freed() is None
+    finally:
+        gc.enable()
