@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr, ValidationError, model_validator
 
 from exserve.cli.exits import UsageError
 from exserve.config import AppConfig, Config, ModelConfig
+from exserve.config.base import given_settings
 from exserve.config.paths import File, anchor_model
 from exserve.config.problems import describe
 from exserve.config.values import AS_INTEGER, AS_SECONDS, Name, Seconds
@@ -104,7 +105,7 @@ class Flags:
     def _set(self, config: ConfigT, **flags_by_field: str) -> ConfigT:
         """An error about one field names its flag."""
         flags = {k: flag for k, flag in flags_by_field.items() if getattr(self, flag) is not None}
-        given = _given(config)
+        given = given_settings(config)
         if "replicas" in flags:
             given.pop("autoscaling", None)
         given |= {field: getattr(self, flag) for field, flag in flags.items()}
@@ -119,10 +120,6 @@ class Flags:
             raise kind(f"--{flags[field].replace('_', '-')}{line.removeprefix(field)}") from None
 
 
-def _given(config: Config) -> dict[str, Any]:
-    return {key: getattr(config, key) for key in config.model_fields_set}
-
-
 def _with_adapters(model: ModelConfig, pairs: Sequence[str]) -> ModelConfig:
     adapters: dict[str, str] = {}
     for pair in pairs:
@@ -132,4 +129,4 @@ def _with_adapters(model: ModelConfig, pairs: Sequence[str]) -> ModelConfig:
         if name in adapters:
             raise ConfigError(f"--adapter: {name!r} is given twice; rename one")
         adapters[name] = anchor_model(source, Path.cwd())
-    return model.parse(_given(model) | {"adapters": model.adapters | adapters})
+    return model.parse(given_settings(model) | {"adapters": model.adapters | adapters})

@@ -40,3 +40,8 @@ class Config(Schema):
         if get_origin(kind) is not Literal:
             return value
         return {fold(choice): choice for choice in get_args(kind)}.get(fold(value), value)
+
+
+def given_settings(config: Config) -> dict[str, Any]:
+    """Those that were not left to their defaults, from which a changed config can be validated."""
+    return {key: getattr(config, key) for key in config.model_fields_set}

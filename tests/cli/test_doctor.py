@@ -139,4 +139,6 @@ def test_adapters_are_checked_and_stay_in_the_command_that_mends(tmp_path, tiny_
     edit_adapter(folder, {"model.layers.0.mlp.up_proj.lora_A.weight": None})
     result = exserve("doctor", *options)
     assert result.exit_code == 3
-    assert "cannot load the adapter 'a'" in json.loads(result.stdout)["findings"][-1]["text"]
+    adapter, model, fit = json.loads(result.stdout)["findings"][-3:]
+    assert "cannot load the adapter 'a'" in adapter["text"]
+    assert (model["level"], fit["level"]) == ("ok", "ok")

@@ -110,6 +110,20 @@ def test_the_command_that_it_gives_mends_the_fault(
     assert verdict(case(weights, machine, **mended)).level == "ok"
 
 
+@pytest.mark.parametrize(
+    ("gib", "context_len", "settings"),
+    [
+        (15, 50_000, {"attention": "flash-attn"}),
+        (30, 8192, {"runner": "native"}),
+        (30, 8192, {"ray_actor_options": {"num_gpus": 1}}),
+    ],
+)
+def test_it_gives_no_command_that_serve_would_refuse(large, gib, context_len, settings):
+    finding = verdict(case(large(gib, context_len), with_gpus(CARD, CARD, CARD), **settings))
+    assert finding.level != "ok"
+    assert not finding.command
+
+
 def test_a_model_that_cannot_fit(large):
     assert "weights take 30.0 GiB, and 23.0 GiB is free" in verdict(case(large(30))).text
     assert "weights take 32.0 GiB, and 30.0 GiB is free" in verdict(case(large(16), CPU_ONLY)).text

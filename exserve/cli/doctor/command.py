@@ -55,13 +55,17 @@ def _judge_all(machine: Machine, app: AppConfig, serve_command: str) -> list[Fin
             weights = inspect_weights(config.model)
             draft_model = config.speculation and config.speculation.draft_model
             draft = inspect_weights(draft_model) if draft_model else None
-            adapters = read_adapters(config, weights.checkpoint)
         except ModelLoadError as error:
             findings.append(Finding("problem", "model", f"{name}: {error}"))
-        else:
-            case = Case(name, config, weights, draft, machine, serve_command, adapters)
-            findings += judge_fit(case)
-            needed |= case.needed_libraries
+            continue
+        try:
+            adapters = read_adapters(config, weights.checkpoint)
+        except ModelLoadError as error:
+            findings.append(Finding("problem", "adapter", f"{name}: {error}"))
+            adapters = ()
+        case = Case(name, config, weights, draft, machine, serve_command, adapters)
+        findings += judge_fit(case)
+        needed |= case.needed_libraries
     try:
         check_gpus(app, len(machine.torch.gpus))
     except ConfigError as error:

@@ -10,11 +10,12 @@ from exserve.cli.doctor.machine import Machine
 from exserve.cli.doctor.weights import Weights
 from exserve.cli.terminal import size
 from exserve.config import ModelConfig
+from exserve.config.base import given_settings
 from exserve.engine.checkpoint.adapter import Adapter
 from exserve.engine.exllama import check_settings, needs_exllamav2
 from exserve.engine.runners.base import Capacity
 from exserve.engine.runners.sizing import Memory, choose_context_len
-from exserve.errors import ModelLoadError
+from exserve.errors import ConfigError, ModelLoadError
 
 _PLENTY = 2**50
 
@@ -71,8 +72,13 @@ class Case:
             return 0
         return capacity.num_pages * capacity.page_size
 
-    def changed(self, **settings: int | None) -> Self:
-        return replace(self, config=self.config.model_copy(update=settings))
+    def cache_tokens_with(self, **settings: int | None) -> int:
+        """0 also if these settings conflict with the others."""
+        try:
+            config = ModelConfig.parse(given_settings(self.config) | settings)
+        except ConfigError:
+            return 0
+        return replace(self, config=config).cache_tokens()
 
     def with_free_memory(self, num_bytes: int | None = None) -> Self:
         """Each device has this much, or else what it really has, and all of it is free."""
@@ -116,9 +122,9 @@ def _describe(case: Case, capacity: Capacity) -> Finding:
     text += f", which cuts the context from {wanted_len:,} to {capacity.context_len:,}"
     # The first helps on the CPU, whose cache takes only a part of the memory unless it is told to.
     for setting, value in ("cache_tokens", wanted_len), ("cache_bits", 8), ("cache_bits", 4):
-        if case.changed(**{setting: value}).cache_tokens() >= wanted_len:
+        if case.cache_tokens_with(**{setting: value}) >= wanted_len:
             return Finding("warning", "fit", text, _serve_with(case, setting, value))
-    if case.changed(cache_bits=4).cache_tokens() > capacity.context_len:
+    if case.cache_tokens_with(cache_bits=4) > capacity.context_len:
         return Finding("warning", "fit", text, _serve_with(case, "cache_bits", 4))
     return Finding("warning", "fit", text)
 
@@ -126,7 +132,7 @@ def _describe(case: Case, capacity: Capacity) -> Finding:
 def _mend(case: Case, reason: str) -> Finding:
     """Try the cures in turn, from the least costly."""
     gpus = () if case.on_cpu else case.machine.torch.gpus
-    if case.config.cache_tokens and (room := case.changed(cache_tokens=None).cache_tokens()):
+    if case.config.cache_tokens and (room := case.cache_tokens_with(cache_tokens=None)):
         # A little less, since free memory drifts.
         return Finding("problem", "fit", reason, _serve_with(case, "cache_tokens", room * 19 // 20))
     if gpus and case.with_free_memory().cache_tokens():
@@ -140,7 +146,7 @@ def _mend(case: Case, reason: str) -> Finding:
             f"its weights take {size(case.footprint.weight_bytes)}, and {free} is free. {reason}"
         )
     for count in range(1, len(gpus) + 1):
-        if case.changed(gpus_per_replica=count).cache_tokens():
+        if case.cache_tokens_with(gpus_per_replica=count):
             text = f"{reason}. It fits on {count}{' GPUs, with exllamav2' if count > 1 else ''}"
             return Finding("problem", "fit", text, _serve_with(case, "gpus_per_replica", count))
     return Finding("problem", "fit", reason)
