@@ -52,7 +52,7 @@ def engine_load(status: ReplicaStatus) -> float:
     """1 is a replica that is just full: in its batch, in its cache or in its prefill budget."""
     if status.num_waiting:
         return min(1 + status.num_waiting / max(status.num_running, 1), _MAX_LOAD)
-    return max(status.num_running / status.max_batch_size, status.num_used_pages / status.num_pages)
+    return max(status.num_running / status.max_batch_size, status.cache_usage)
 
 
 def autoscaling_stats(status: ReplicaStatus, was_called: bool) -> dict[str, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 BUCKETS_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+OUTCOMES = ("completed", "cancelled", "expired", "failed", "invalid", "overloaded")
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Totals:
     """Since the replica started."""
 
     requests: Counter[str] = field(default_factory=Counter)
-    """By how they ended: completed, cancelled, expired, failed, invalid or overloaded."""
+    """By which of `OUTCOMES` they ended in."""
     num_failovers: int = 0
     """Requests taken over from a replica that had gone."""
     num_prompt_tokens: int = 0
@@ -68,3 +69,7 @@ class ReplicaStatus:
     engine_pid: int
     totals: Totals
     has_chat_template: bool = True
+
+    @property
+    def cache_usage(self) -> float:
+        return self.num_used_pages / self.num_pages

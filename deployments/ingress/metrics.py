@@ -1,4 +1,4 @@
-"""The deployment's state, as JSON for /status and in Prometheus's format for /metrics.
+"""The deployment's state, in Prometheus's format, for /metrics.
 
 Everything is counted in the model replicas, so every ingress replica gives the same answer.
 """
@@ -13,20 +13,14 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from exserve.client.overview import ModelOverview, State
+from exserve.client.overview import State
 from exserve.deployments.ingress.catalog import Overviews
-from exserve.deployments.ingress.responses import Json
-from exserve.status import BUCKETS_S, Histogram, ReplicaStatus
+from exserve.status import BUCKETS_S, OUTCOMES, Histogram, ReplicaStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-OUTCOMES = ("completed", "cancelled", "expired", "failed", "invalid", "overloaded")
 
 _LABELS = ("model", "replica")
 _BOUNDS = [*map(floatToGoString, BUCKETS_S), "+Inf"]
-
-
-def _cache_usage(replica: ReplicaStatus) -> float:
-    return replica.num_used_pages / replica.num_pages
 
 
 _GAUGES: dict[str, tuple[Callable[[ReplicaStatus], float], str]] = {
@@ -34,7 +28,10 @@ _GAUGES: dict[str, tuple[Callable[[ReplicaStatus], float], str]] = {
     "running_sequences": (attrgetter("num_running"), "Sequences in the batch."),
     "max_running_sequences": (attrgetter("max_batch_size"), "The largest batch."),
     "cache_tokens": (attrgetter("cache_tokens"), "The size of the cache."),
-    "cache_usage_ratio": (_cache_usage, "The share of the cache that running sequences hold."),
+    "cache_usage_ratio": (
+        attrgetter("cache_usage"),
+        "The share of the cache that running sequences hold.",
+    ),
 }
 _COUNTERS: dict[str, tuple[Callable[[ReplicaStatus], float], str]] = {
     "prompt_tokens": (attrgetter("totals.num_prompt_tokens"), "Prompt tokens."),
@@ -60,10 +57,6 @@ def series_names() -> list[str]:
     """Every name that a query can use."""
     endings = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
     return [each.name + end for each in _Collector({}).collect() for end in endings[each.type]]
-
-
-def status_body(overviews: Overviews) -> Json:
-    return {"models": {name: _model_body(model) for name, model in overviews.items()}}
 
 
 @dataclass(frozen=True)
@@ -113,22 +106,3 @@ def _replica_metrics(replicas: dict[tuple[str, str], ReplicaStatus]) -> Iterator
             buckets = list(zip(_BOUNDS, accumulate(histogram.counts), strict=True))
             times.add_metric(labels, buckets, histogram.total_s)
         yield times
-
-
-def _model_body(model: ModelOverview) -> Json:
-    replicas = model.replicas.values()
-    return {
-        "state": model.state,
-        "reason": model.reason or None,
-        "target_replicas": model.target_replicas,
-        "num_waiting": sum(replica.num_waiting for replica in replicas),
-        "num_running": sum(replica.num_running for replica in replicas),
-        "replicas": [{"id": id_, **_replica_body(each)} for id_, each in model.replicas.items()],
-    }
-
-
-def _replica_body(replica: ReplicaStatus) -> Json:
-    body = {**vars(replica), **vars(replica.totals), "cache_usage": _cache_usage(replica)}
-    body["requests"] = {outcome: replica.totals.requests[outcome] for outcome in OUTCOMES}
-    del body["totals"]
-    return {name: value for name, value in body.items() if not isinstance(value, Histogram)}

@@ -29,13 +29,14 @@ from exserve.deployments.ingress.errors import Failure
 from exserve.deployments.ingress.fanout import all_or_none, open_all
 from exserve.deployments.ingress.keys import Keyring
 from exserve.deployments.ingress.log import REQUEST_ID, Entry, LogRequests
-from exserve.deployments.ingress.metrics import CONTENT_TYPE, exposition, status_body
+from exserve.deployments.ingress.metrics import CONTENT_TYPE, exposition
 from exserve.deployments.ingress.openapi import document
 from exserve.deployments.ingress.page import ServePage
 from exserve.deployments.ingress.replies import Reply
 from exserve.deployments.ingress.responses import Json, JsonResponse
 from exserve.deployments.ingress.session import Session
 from exserve.deployments.ingress.sse import EventStream
+from exserve.deployments.ingress.status import status_body
 from exserve.deployments.ingress.tokens import parse_detokenize, parse_tokenize
 from exserve.errors import ExserveError, UnavailableError
 
