@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from exserve.client.overview import this_replica
 from exserve.client.routing import routing_stats
 from exserve.config import ModelConfig
 from exserve.deployments.allocator import freeze_what_is_loaded
@@ -27,6 +26,7 @@ from exserve.errors import (
 from exserve.outputs import Chunk, Completion
 from exserve.request import Prompt, Request
 from exserve.status import ReplicaStatus
+from exserve.this_replica import this_replica
 
 
 class ReplicaActor:

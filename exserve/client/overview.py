@@ -1,14 +1,14 @@
 """What each model is doing and why, found without sending it a request.
 
 A call through a handle would wake a sleeping model and count as load. So this asks Serve's
-controller, and then runs `_describe` inside each replica's actor, which also works while the
+controller, and then runs `describe` inside each replica's actor, which also works while the
 replica is still starting. Like `handles`, it uses Serve's private names.
 """
 
 import asyncio
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from ray.serve._private.constants import SERVE_NAMESPACE
 from exserve.client.handles import Handle, find_controller
 from exserve.errors import UnavailableError
 from exserve.status import ReplicaStatus
+from exserve.this_replica import LAUNCHING, describe
 
 State = Literal["ready", "asleep", "starting", "failed", "unknown"]
 Details = Mapping[str, Any]
@@ -29,7 +30,6 @@ _REUSE_S = 0.5
 # Ray takes a replica's resources before it starts the process, so they look short for a moment.
 _LAUNCH_S = 5
 _SERVING = ("RUNNING", "PENDING_MIGRATION")
-_LAUNCHING = "starting a process"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ async def survey(deployment: Details | None, timeout_s: float = _TIMEOUT_S) -> M
     if serving:
         return ModelOverview("unknown", "its replicas do not answer", target)
     state: State = "failed" if start_error(deployment) else "starting"
-    return ModelOverview(state, reason or _LAUNCHING, target)
+    return ModelOverview(state, reason or LAUNCHING, target)
 
 
 def start_error(deployment: Details) -> str | None:
@@ -118,19 +118,19 @@ async def explain(deployment: Details) -> str:
         return "joining" if isinstance(phase, ReplicaStatus) else phase or "loading"
     oldest = min(starting, key=lambda replica: replica["start_time_s"])
     if time.time() - oldest["start_time_s"] < _LAUNCH_S:
-        return _LAUNCHING
+        return LAUNCHING
     try:
         waiting = asyncio.to_thread(_explain_unplaced, oldest, deployment["required_resources"])
         return await asyncio.wait_for(waiting, _TIMEOUT_S)
     except (TimeoutError, RayError, ValueError):
-        return _LAUNCHING
+        return LAUNCHING
 
 
 def _explain_unplaced(replica: Details, required: Mapping[str, float]) -> str:
     actor = ray.get_actor(replica["actor_name"], SERVE_NAMESPACE)
     record = ray._private.state.actors(actor._actor_id.hex())
     if record.get("Pid"):
-        return _LAUNCHING
+        return LAUNCHING
     return explain_wait(required, ray.available_resources())
 
 
@@ -138,7 +138,7 @@ async def _ask(replica: Details, timeout_s: float) -> ReplicaStatus | str | None
     try:
         async with asyncio.timeout(timeout_s):
             actor = await asyncio.to_thread(ray.get_actor, replica["actor_name"], SERVE_NAMESPACE)
-            answer: ReplicaStatus | str | None = await actor.__ray_call__.remote(_describe)
+            answer: ReplicaStatus | str | None = await actor.__ray_call__.remote(describe)
             return answer
     except (TimeoutError, RayError, ValueError):  # The last means that the actor has gone.
         return None
@@ -164,19 +164,3 @@ class _Controller:
 
 
 _controller = _Controller()
-
-
-@dataclass
-class _ThisReplica:
-    describe: Callable[[], ReplicaStatus | str] = lambda: _LAUNCHING
-
-
-this_replica = _ThisReplica()
-"""A replica's process sets `describe`: to its phase while it starts, and then to its status."""
-
-
-def _describe(actor: object) -> ReplicaStatus | str | None:
-    try:
-        return this_replica.describe()
-    except UnavailableError:
-        return None
