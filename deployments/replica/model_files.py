@@ -1,29 +1,23 @@
 """What a replica reads before it has its engine load the weights. Raises `ModelLoadError`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.adapter import Adapter, locate_adapter
 from exserve.engine.checkpoint.folder import Checkpoint
-from exserve.engine.checkpoint.locate import locate
+from exserve.engine.checkpoint.locate import locate, with_folders
 from exserve.engine.text.codec import Codec
 from exserve.errors import ModelLoadError
 
 
 def download(config: ModelConfig, on_download: Callable[[], object]) -> ModelConfig:
-    """The same config, with its model, draft model and adapters named by folders on this node."""
-    model = str(locate(config.model, on_download))
-    speculation = config.speculation
-    if speculation and speculation.draft_model:
-        draft = str(locate(speculation.draft_model, on_download))
-        speculation = speculation.model_copy(update={"draft_model": draft})
-    adapters = {
-        name: str(locate_adapter(name, source, on_download))
-        for name, source in config.adapters.items()
-    }
-    folders = {"model": model, "speculation": speculation, "adapters": adapters}
-    return config.model_copy(update=folders)
+    return with_folders(
+        config,
+        partial(locate, on_download=on_download),
+        partial(locate_adapter, on_download=on_download),
+    )
 
 
 def read_model(config: ModelConfig) -> tuple[Checkpoint, Codec]:

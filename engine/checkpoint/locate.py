@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from exserve.config import ModelConfig
 from exserve.errors import ModelLoadError
 
 _NAME = r"\w[\w.-]{0,95}"
@@ -25,6 +26,21 @@ def locate(
     from exserve.engine.checkpoint.hub import ADAPTER, MODEL, fetch
 
     return fetch(*source, ADAPTER if is_adapter else MODEL, on_download, on_bytes)
+
+
+def with_folders(
+    config: ModelConfig,
+    locate_model: Callable[[str], Path],
+    locate_adapter: Callable[[str, str], Path],
+) -> ModelConfig:
+    """The same config, with its model, draft model and adapters named by their folders."""
+    model = str(locate_model(config.model))
+    speculation = config.speculation
+    if speculation and (draft := speculation.draft_model):
+        speculation = speculation.model_copy(update={"draft_model": str(locate_model(draft))})
+    adapters = {name: str(locate_adapter(name, source)) for name, source in config.adapters.items()}
+    folders = {"model": model, "speculation": speculation, "adapters": adapters}
+    return config.model_copy(update=folders)
 
 
 def parse_model(model: str) -> Path | tuple[str, str]:

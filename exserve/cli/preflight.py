@@ -6,6 +6,7 @@ import socket
 import ssl
 import sys
 from functools import partial
+from pathlib import Path
 
 from exserve.cli.progress import Progress
 from exserve.cli.settings import HttpOptions, Settings
@@ -14,7 +15,7 @@ from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.local import count_local_cores, count_local_gpus
 from exserve.engine.checkpoint.adapter import Adapter, locate_adapter
 from exserve.engine.checkpoint.folder import Checkpoint
-from exserve.engine.checkpoint.locate import locate
+from exserve.engine.checkpoint.locate import locate, with_folders
 from exserve.errors import ConfigError
 
 _CONNECT_TIMEOUT_S = 10
@@ -88,20 +89,13 @@ def _check_tls(http: HttpOptions) -> None:
 
 
 def _fetch(model: ModelConfig, progress: Progress) -> ModelConfig:
-    checkpoint = _open(model.model, progress)
-    speculation = model.speculation
-    if speculation and (draft := speculation.draft_model):
-        folder = _open(draft, progress).folder
-        speculation = speculation.model_copy(update={"draft_model": str(folder)})
-    adapters = {
-        name: str(_open_adapter(name, source, checkpoint, progress).folder)
-        for name, source in model.adapters.items()
-    }
-    folders = {"model": str(checkpoint.folder), "speculation": speculation, "adapters": adapters}
-    return model.model_copy(update=folders)
+    model = with_folders(model, partial(_fetch_model, progress), partial(_fetch_adapter, progress))
+    for name, folder in model.adapters.items():
+        Adapter.open(name, folder, Checkpoint.open(Path(model.model)))
+    return model
 
 
-def _open(model: str, progress: Progress) -> Checkpoint:
+def _fetch_model(progress: Progress, model: str) -> Path:
     """Say nothing of a model that is here already."""
     folder = locate(
         model,
@@ -109,13 +103,13 @@ def _open(model: str, progress: Progress) -> Checkpoint:
         on_bytes=partial(progress.count, model, spell=size),
     )
     progress.finish(model, f"Downloaded {model}")
-    return Checkpoint.open(folder.absolute())
+    return Checkpoint.open(folder.absolute()).folder
 
 
-def _open_adapter(name: str, source: str, base: Checkpoint, progress: Progress) -> Adapter:
+def _fetch_adapter(progress: Progress, name: str, source: str) -> Path:
     folder = locate_adapter(name, source, partial(progress.enter, source, "downloading"))
     progress.finish(source, f"Downloaded {source}")
-    return Adapter.open(name, str(folder), base)
+    return folder.absolute()
 
 
 def check_gpus(app: AppConfig, num_gpus: int) -> None:
