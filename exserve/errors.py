@@ -39,6 +39,9 @@ class UnavailableError(ExserveError):
 class DeadlineError(ExserveError, TimeoutError):
     """The answer was not complete within the request's `deadline_s`."""
 
+    def __init__(self, message: str = "the answer was not complete within deadline_s") -> None:
+        super().__init__(message)
+
 
 class GenerationError(ExserveError):
     """The engine failed on this request, and carried on with the others."""

@@ -168,7 +168,7 @@ class ModelService:
             self.check_health()
             stack.callback(self._release, mailbox)
             if seconds := order.request.deadline_s:
-                error = DeadlineError("the answer was not complete within deadline_s")
+                error = DeadlineError()
                 stack.callback(loop.call_at(began + seconds, self._fail, mailbox, error).cancel)
             if order.ended:
                 self._waiting_room.leave(meter, len(order.ended))

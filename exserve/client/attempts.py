@@ -57,7 +57,7 @@ class Attempts:
             async with asyncio.timeout_at(self._deadline + grace_s):
                 return await work
         except TimeoutError:
-            raise DeadlineError("the answer was not complete within deadline_s") from None
+            raise DeadlineError() from None
 
     async def pause(self, least_s: float, most_s: float) -> None:
         await self.within_deadline(asyncio.sleep(_jitter.uniform(least_s, most_s)))
