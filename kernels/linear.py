@@ -14,6 +14,12 @@ MAX_PARTS = 8
 ONEDNN_MIN_ELEMENTS = 2**17
 """A smaller product takes less time than the call to oneDNN does."""
 _ONEDNN = torch.ops.mkldnn
+# Its operations are private to torch, so another version may lack them.
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and all(hasattr(_ONEDNN, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
+)
 
 
 class Linear(Protocol):
@@ -70,13 +76,8 @@ def tied_linear(embedding: Tensor) -> Linear:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    return (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= ONEDNN_MIN_ELEMENTS
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    )
+    is_large = weight.numel() >= ONEDNN_MIN_ELEMENTS
+    return HAS_ONEDNN and is_large and weight.is_cpu and weight.dtype == torch.float32
 
 
 def decoded_linear(

@@ -3,7 +3,13 @@
 import pytest
 import torch
 
-from exserve.kernels.linear import ONEDNN_MIN_ELEMENTS, dense_linear, tied_linear
+from exserve.kernels.linear import (
+    HAS_ONEDNN,
+    ONEDNN_MIN_ELEMENTS,
+    OneDnnLinear,
+    dense_linear,
+    tied_linear,
+)
 from tests.devices import relative_error
 
 INPUTS = 192
@@ -21,6 +27,8 @@ def test_matrices_side_by_side(outputs, has_bias, dtype, tolerance):
     weights = [noise(outputs, INPUTS).to(dtype), noise(7, INPUTS).to(dtype)]
     bias = noise(outputs + 7).to(dtype) if has_bias else None
     linear = dense_linear(weights, bias)
+    suits = HAS_ONEDNN and outputs > 33 and dtype == torch.float32
+    assert isinstance(linear, OneDnnLinear) == suits
     for num_tokens in 1, 2, 17, 300:
         every_other = noise(num_tokens, 2 * INPUTS).to(dtype)[:, ::2]
         expected = every_other.double() @ torch.cat(weights).double().T + (bias if has_bias else 0)
