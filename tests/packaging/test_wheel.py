@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a gi
 
 SOURCE_FOLDERS = ["exserve", "deployments", "engine", "kernels"]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+GIT = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
 ALONE = ["--no-deps", "--no-index"]
 
 
@@ -29,12 +30,15 @@ def project_files(*folders):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from a copy: setuptools would pack whatever an earlier build left in `build/`."""
+    """Built as `pip install git+URL` builds it, from a new repository of the files as they are."""
     source, built = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("built")
     for name in project_files():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name)
-    subprocess.run([*PIP, "wheel", *ALONE, "--no-build-isolation", "-w", built, source], check=True)
+    for command in ["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "All"]:
+        subprocess.run([*GIT, *command], cwd=source, check=True)
+    url = f"git+{source.as_uri()}"
+    subprocess.run([*PIP, "wheel", *ALONE, "--no-build-isolation", "-w", built, url], check=True)
     (path,) = built.glob("*.whl")
     return path
 
