@@ -39,11 +39,13 @@ cuda: .venv/.installed
 	$(WITH_NINJA) $(BIN)/python -c 'import shutil, site, exllamav2.ext as ext; \
 		shutil.copy(ext.ext_c.__file__, site.getsitepackages()[0])'
 
+# Without the .pth file, a script beside a clone named exserve would import the clone's bare folder.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
 		echo "exserve needs Python 3.11 or later, and '$(PYTHON)' is older or missing." \
 			"Name another: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
+	@pwd > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/exserve-clone.pth"
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .

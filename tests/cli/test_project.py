@@ -1,7 +1,11 @@
 """The project's own files agree with the code."""
 
 import re
+import subprocess
+import sys
 import tomllib
+
+import pytest
 
 from exserve.cli.config_file import read_config_file
 from exserve.cli.settings import HttpOptions
@@ -44,3 +48,11 @@ def test_the_example_config_needs_one_gpu_or_none():
     assert sum(gpu_share(model, has_gpus=False) for model in models) == 0
     assert "host" in settings.http.model_fields_set
     assert settings.http.host == "127.0.0.1"
+
+
+@pytest.mark.skipif(sys.prefix != str(ROOT / ".venv"), reason="this is not make's environment")
+def test_a_script_beside_a_clone_named_exserve_imports_the_package(tmp_path):
+    (tmp_path / "exserve").mkdir()
+    script = "import exserve; print(exserve.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert found.strip() == str(ROOT / "exserve/__init__.py")
