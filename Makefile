@@ -19,8 +19,7 @@ serve: .venv/.installed
 
 # Hundreds of processes import the source, and PYTHONDONTWRITEBYTECODE would have each compile it.
 test: .venv/.installed-dev
-	@$(BIN)/python -m compileall -q exserve deployments engine kernels benchmarks
-	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,27 +1,17 @@
 """Shared fixtures. Each imports what it needs itself, so that tests without Ray stay quick."""
 
-import os
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
-from exserve.config import API_KEY_VARIABLE
-from exserve.deployments.local import set_local_environment, start_local_ray
+from exserve.deployments.local import start_local_ray
+from tests.environment import set_test_environment
 from tests.models import SMOLLM
 from tests.serving import Server, free_port
 
-# Before any test module imports Ray.
-set_local_environment()
-os.environ.pop(API_KEY_VARIABLE, None)
-os.environ.pop("RAY_ADDRESS", None)
-# Ray lowers its workers' priority, and then any busy test starves them.
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
-# On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
-os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-_python_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
+set_test_environment()
 
 # nohup and a shell's `&` make children ignore these, and then `ray.cancel` interrupts no task.
 # A handler, unlike SIG_IGN, is not inherited.
@@ -70,6 +60,7 @@ def ray_cluster():
     from ray import serve
 
     address, port = start_local_ray(), free_port()
+    set_test_environment()
     try:
         # Tests add nodes to this machine, whose proxies would all share the port.
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})

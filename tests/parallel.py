@@ -1,8 +1,7 @@
 """The pytest plugin with which `make test` shares the modules out among pytest-xdist's workers.
 
-A worker that needs Ray starts its own and keeps it. The modules that share `server` are one long
-piece of work, which starts at once. Those that kill and scale replicas are another, which comes
-last: Serve's deadlines need the cores.
+Starting Ray is dear, so the modules are put in lanes, each of which one worker runs from the
+start. All other modules fill the time that is left.
 """
 
 from collections import defaultdict
@@ -10,19 +9,22 @@ from collections import defaultdict
 import pytest
 
 from exserve.deployments.local import count_local_gpus
+from tests.environment import set_test_environment
 
-NUM_WORKERS = 3
-"""Enough to keep two cores busy while some wait for Ray."""
-SLOWEST = ("tests/cli/", "tests/benchmarks/")
-"""These go before their like, so that the run does not end with one of them alone."""
+LANES = ("ray_cluster", "server")
+"""The longest first. Each is named after the fixture that its modules share."""
+OWN_RAY = ("tests/cli/", "tests/benchmarks/", "tests/packaging/")
+"""These wait a lot, and so go before the modules that only compute."""
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers(config):
     """No workers for a selection of tests, nor on a GPU, which one model's cache fills."""
     if config.option.keyword or config.option.file_or_dir or count_local_gpus():
         return 0
     _create_ray_token()
-    return NUM_WORKERS
+    set_test_environment()
+    return len(LANES) + 1
 
 
 def pytest_collection_modifyitems(items):
@@ -31,17 +33,31 @@ def pytest_collection_modifyitems(items):
         fixtures[item.path].update(item.fixturenames)
 
     def group(item):
-        shared = (name for name in ("server", "ray_cluster") if name in fixtures[item.path])
+        shared = (name for name in reversed(LANES) if name in fixtures[item.path])
         return next(shared, str(item.path))
 
     def turn(item):
-        return {"server": 0, "ray_cluster": 2}.get(group(item), 1), not item.nodeid.startswith(
-            SLOWEST
-        )
+        if (name := group(item)) in LANES:
+            return LANES.index(name)
+        return len(LANES) + (not item.nodeid.startswith(OWN_RAY))
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
     items.sort(key=turn)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A lane's Ray ends with the lane. Even an idle one takes a fifth of a core."""
+    result = yield
+    is_worker = hasattr(item.config, "workerinput")
+    if is_worker and nextitem and (name := _group(item)) in LANES and _group(nextitem) != name:
+        item.session._setupstate.teardown_exact(None)
+    return result
+
+
+def _group(item):
+    return item.get_closest_marker("xdist_group").args[0]
 
 
 def _create_ray_token():

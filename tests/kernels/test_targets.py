@@ -16,7 +16,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, limi
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.kernels.cross_compile", str(architecture)],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
     )
     shared_bytes = json.loads(output)
     assert len(shared_bytes) == NUM_KERNELS

@@ -1,6 +1,7 @@
 """Run by every Python that the tests start. There are hundreds, and they mostly import."""
 
 import gc
+import os
 import sys
 
 
@@ -13,6 +14,23 @@ class HidePandasFromServe:
             raise ModuleNotFoundError(name=name)
 
 
+def skip_rays_launcher():
+    """It imports all of Ray only to set a worker's variables, and then starts another Python."""
+    import json
+
+    python, _, *arguments = sys.orig_argv
+    options = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    context = json.loads(options.get("--serialized-runtime-env-context", "{}"))
+    variables = context.pop("env_vars", {})
+    is_same_python = context.pop("py_executable", python) == python
+    if is_same_python and not any(context.values()) and "$" not in str(variables):
+        own = ("--serialized-runtime-env-context=", "--language=")
+        passed_on = [argument for argument in arguments if not argument.startswith(own)]
+        os.execve(python, [python, *passed_on], os.environ | variables)
+
+
+if sys.orig_argv[1:] and sys.orig_argv[1].endswith("ray/_private/workers/setup_worker.py"):
+    skip_rays_launcher()
 sys.meta_path.insert(0, HidePandasFromServe())
 # Imports make many objects and little garbage.
 gc.set_threshold(50_000)
