@@ -64,7 +64,10 @@ class _Matrix:
 
 
 def tune(handle: int, shape: tuple[int, int], device: torch.device) -> None:
-    """Get the extension's syncs over with for one shape, since a CUDA graph cannot capture one."""
+    """Get the extension's syncs over with for one shape, since a CUDA graph cannot capture one.
+
+    The matrix must be EXL2. It does not time GPTQ, and the shape would only seem to be done.
+    """
     if (device, shape) in _tuned:
         return
     for num_rows in range(1, 5):

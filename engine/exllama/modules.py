@@ -75,7 +75,7 @@ def _load_module(module: Module, device: torch.device) -> None:
         torch.cuda.synchronize()  # It copies on streams of its own.
         corrections.correct_biases(module)
         for part in module, *module.submodules:
-            if isinstance(part, ExLlamaV2Linear) and part.is_quant():
+            if isinstance(part, ExLlamaV2Linear) and "q_weight" in (part.q_tensors or ()):
                 tune(part.q_handle, part.matrix_shape(), device)
 
 

@@ -184,6 +184,17 @@ def test_it_reads_gptq(is_v2, tmp_path):
     assert_matches_transformers(folder, tmp_path / "twin", "cuda", runner="exllamav2")
 
 
+def test_exl2_loads_after_gptq_of_the_same_shapes(tmp_path):
+    """ExLlamaV2 tunes a shape once in a process, so no other test may have this width."""
+    width = {"intermediate_size": 448}
+    gptq = write_tiny_model(tmp_path / "gptq", **width)
+    quantize_folder(gptq, tmp_path / "gptq-twin", act_order="shared", group_size=32)
+    open_generator(gptq, runner="exllamav2", **SMALL)
+    exl2 = write_tiny_model(tmp_path / "exl2", exl2=True, **width)
+    twin = write_decoded_twin(tmp_path / "twin", **width)
+    assert_matches_transformers(exl2, twin, "cuda", runner="exllamav2")
+
+
 def test_two_stages_on_one_gpu_compute_what_one_does(tmp_path, monkeypatch):
     """All of a split but the copy between two cards."""
     from exserve.engine.exllama.model import ExllamaModel
