@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
 from ray.serve._private.config import DeploymentConfig
 
-from exserve import ConfigError, ModelReplica
+from exserve import ConfigError, ModelReplica, ReplicaStatus
 from exserve.client.overview import explain_wait
 from exserve.config import IngressConfig, ModelConfig
 from exserve.deployments.autoscaling import (
@@ -20,13 +21,10 @@ from exserve.deployments.ingress.deployment import bind_ingress
 
 
 def status(running=0, waiting=0, pages=0):
-    return SimpleNamespace(
-        num_running=running,
-        num_waiting=waiting,
-        num_used_pages=pages,
-        max_batch_size=100,
-        num_pages=1000,
-    )
+    zeros = {field.name: 0 for field in fields(ReplicaStatus)}
+    sizes = {"max_batch_size": 100, "num_pages": 1000}
+    counts = {"num_running": running, "num_waiting": waiting, "num_used_pages": pages}
+    return ReplicaStatus(**zeros | sizes | counts)
 
 
 def serve_config(**autoscaling):
