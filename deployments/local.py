@@ -38,6 +38,9 @@ _PREFERRED = {
     # Ray would start an idle Python process for every logical CPU.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Or else any busy program starves Ray's workers, and Serve gives up on its proxy after 15 s.
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     # Any free port, so that two Rays can share a machine.
     "AUTOSCALER_METRIC_PORT": "0",
     "DASHBOARD_METRIC_PORT": "0",

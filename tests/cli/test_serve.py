@@ -67,6 +67,11 @@ def test_the_summary_describes_each_model_and_ray_stays_quiet(served):
     assert served.errors == []
 
 
+def test_other_programs_cannot_starve_it(served):
+    workers = served.find("ray::") + served.find("exserve.engine.worker")
+    assert {worker.nice() for worker in workers} == {served.process.nice()}
+
+
 def test_the_log_file_has_what_ray_and_the_engines_say(served):
     log = Path(served.printed(r"Log +(\S+)"))
     wait_until(lambda: "engine -- Loaded on cpu" in log.read_text())
