@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from exserve.deployments.local import start_local_ray
-from tests.environment import set_test_environment
+from tests.environment import set_test_environment, start_quiet_ray
 from tests.models import SMOLLM
 from tests.serving import Server, free_port
 
@@ -59,8 +58,7 @@ def ray_cluster():
     import ray
     from ray import serve
 
-    address, port = start_local_ray(), free_port()
-    set_test_environment()
+    address, port = start_quiet_ray(), free_port()
     try:
         # Tests add nodes to this machine, whose proxies would all share the port.
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})

@@ -2,26 +2,36 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 from exserve.config import API_KEY_VARIABLE
 from exserve.deployments.allocator import RELAY_ALLOCATOR_ENV
-from exserve.deployments.local import set_local_environment
+from exserve.deployments.local import set_local_environment, start_local_ray
 
-_VARIABLES = {
-    # Ray lowers its workers' priority, and then any busy test starves them.
-    "RAY_worker_niceness": "0",
-    # On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+# On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
+_ONE_THREAD = {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_NO_REPORTS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def set_test_environment():
-    """Call this before importing Ray, and again after whatever sets a private Ray's variables."""
+    """Call this before importing Ray."""
     set_local_environment()
     # The allocator's are for Ray's processes. Elsewhere each tensor would take new pages.
     for name in (API_KEY_VARIABLE, "RAY_ADDRESS", *RELAY_ALLOCATOR_ENV):
         os.environ.pop(name, None)
     folders = dict.fromkeys([_STARTUP, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
-    os.environ.update(_VARIABLES, PYTHONPATH=os.pathsep.join(filter(None, folders)))
+    os.environ.update(_ONE_THREAD, PYTHONPATH=os.pathsep.join(filter(None, folders)))
+
+
+def start_quiet_ray():
+    """Without the metrics, task events and forwarded logs, which take time and which no test reads.
+
+    The Rays that commands start keep them, since their tests look at every port that opens.
+    """
+    with mock.patch.dict(os.environ, _NO_REPORTS):
+        address = start_local_ray()
+    from ray._private.worker import _global_node
+
+    _global_node.kill_log_monitor()
+    return address
