@@ -1,11 +1,15 @@
 """What the Triton kernels need to know of the device that they run on."""
 
+import os
 from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# The kernels are tuned and checked with fused multiply-adds, which are opt-in from Triton 3.10.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -1,15 +1,18 @@
-"""Compile every kernel for a card that need not be present, and print its shared memory.
+"""Compile every kernel for cards that need not be present, and print its shared memory on each.
 
-Usage: python -m tests.kernels.cross_compile ARCHITECTURE
+Usage: python -m tests.kernels.cross_compile ARCHITECTURE...
 """
 
 import json
 import sys
+import warnings
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from exserve.kernels.launching import is_hopper
 from exserve.kernels.options import LoraStack, Norm, Scoring
 from exserve.kernels.quantized.tuning import MAX_FUSED_TOKENS
 from exserve.kernels.selection import triton_kernels, with_quantized_cache
@@ -25,7 +28,8 @@ class AbsentCard:
         return self._target
 
     def get_current_device(self):
-        return 0
+        """Triton keeps a target, and its kernels, for each device."""
+        return self._target.arch
 
     def get_current_stream(self, device):
         return 0
@@ -63,18 +67,22 @@ def launch_the_largest_of_each():
     ops.attend(queries, cache, batch, Scoring(0.1))
 
 
-def main():
-    triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
+def compile_for(architecture):
+    triton.runtime.driver.set_active(AbsentCard(architecture))
+    is_hopper.cache_clear()
     run, shared_bytes = triton.JITFunction.run, {}
 
     def compile_only(function, *args, **kwargs):
         kernel = run(function, *args, **kwargs | {"warmup": True})
+        assert kernel.metadata.target.arch == architecture
+        assert kernel.metadata.enable_fp_fusion
         shared_bytes[kernel.name] = max(kernel.metadata.shared, shared_bytes.get(kernel.name, 0))
 
-    triton.JITFunction.run = compile_only
-    launch_the_largest_of_each()
-    print(json.dumps(shared_bytes))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch_the_largest_of_each()
+    return shared_bytes
 
 
 if __name__ == "__main__":
-    main()
+    warnings.filterwarnings("error", category=UserWarning, module="triton")
+    print(json.dumps({name: compile_for(int(name)) for name in sys.argv[1:]}))

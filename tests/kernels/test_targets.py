@@ -9,15 +9,22 @@ import pytest
 pytest.importorskip("triton")
 
 NUM_KERNELS = 15
+LIMITS_KIB = {"80": 163, "86": 99, "89": 99, "90": 227}
 
 
-@pytest.mark.parametrize(("architecture", "limit_kib"), [(80, 163), (86, 99), (89, 99), (90, 227)])
-def test_every_kernel_compiles_within_the_cards_shared_memory(architecture, limit_kib):
+@pytest.fixture(scope="module")
+def compiled():
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.cross_compile", str(architecture)],
+        [sys.executable, "-m", "tests.kernels.cross_compile", *LIMITS_KIB],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
     )
-    shared_bytes = json.loads(output)
+    return json.loads(output)
+
+
+@pytest.mark.timeout(600 * len(LIMITS_KIB))
+@pytest.mark.parametrize("architecture", LIMITS_KIB)
+def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, architecture):
+    shared_bytes, limit = compiled[architecture], LIMITS_KIB[architecture] * 1024
     assert len(shared_bytes) == NUM_KERNELS
-    assert {name: size for name, size in shared_bytes.items() if size > limit_kib * 1024} == {}
+    assert {name: size for name, size in shared_bytes.items() if size > limit} == {}
