@@ -121,13 +121,15 @@ def ingress_replicas():
 
 class TestRealModel:
     @pytest.fixture(scope="class")
-    def nodes(self, ray_cluster, smollm_folder):
+    @classmethod
+    def nodes(cls, ray_cluster, smollm_folder):
         model = {"model": str(smollm_folder), "device": "cpu", "dtype": "float32"}
         with served(model | {"cache_tokens": 8192, "ray_actor_options": ON_A_WORKER}) as nodes:
             yield nodes
 
     @pytest.fixture(scope="class")
-    def undisturbed(self, ray_cluster, nodes):
+    @classmethod
+    def undisturbed(cls, ray_cluster, nodes):
         outcomes = Streams(ray_cluster.url, REQUESTS).outcomes()
         for request, (text, _, _) in zip(REQUESTS, outcomes, strict=True):
             if "json_schema" in request:
