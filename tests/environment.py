@@ -10,7 +10,15 @@ from exserve.deployments.local import set_local_environment, start_local_ray
 
 # On busy cores, more threads make a small model many times slower. torch obeys MKL's variable.
 _ONE_THREAD = {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_NO_REPORTS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_memory_monitor_refresh_ms": "5000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+}
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
@@ -25,11 +33,11 @@ def set_test_environment():
 
 
 def start_quiet_ray():
-    """Without the metrics, task events and forwarded logs, which take time and which no test reads.
+    """It polls less often, and makes none of the metrics, task events and logs that no test reads.
 
-    The Rays that commands start keep them, since their tests look at every port that opens.
+    The Rays that commands start keep their defaults, since their tests look at every open port.
     """
-    with mock.patch.dict(os.environ, _NO_REPORTS):
+    with mock.patch.dict(os.environ, _QUIET):
         address = start_local_ray()
     from ray._private.worker import _global_node
 

@@ -15,6 +15,8 @@ LANES = ("ray_cluster", "server")
 """The longest first. Each is named after the fixture that its modules share."""
 OWN_RAY = ("tests/cli/", "tests/benchmarks/", "tests/packaging/")
 """These wait a lot, and so go before the modules that only compute."""
+LONGEST = "tests/kernels/test_targets.py"
+"""Begun late, it would leave the other cores idle at the end."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,7 +41,7 @@ def pytest_collection_modifyitems(items):
     def turn(item):
         if (name := group(item)) in LANES:
             return LANES.index(name)
-        return len(LANES) + (not item.nodeid.startswith(OWN_RAY))
+        return len(LANES) + (not item.nodeid.startswith((*OWN_RAY, LONGEST)))
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
@@ -48,7 +50,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
-    """A lane's Ray ends with the lane. Even an idle one takes a fifth of a core."""
+    """A lane's Ray ends with the lane. Even an idle one takes a tenth of a core."""
     result = yield
     is_worker = hasattr(item.config, "workerinput")
     if is_worker and nextitem and (name := _group(item)) in LANES and _group(nextitem) != name:
