@@ -2,8 +2,10 @@
 
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.environment import set_test_environment, start_quiet_ray
@@ -17,6 +19,9 @@ set_test_environment()
 for number in (signal.SIGINT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+# Or else each `httpx.get` reads all the root certificates, which costs more than its request.
+httpx._transports.default.create_ssl_context = cache(httpx.create_ssl_context)
 
 
 def _is_ray_up():

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
@@ -18,8 +19,8 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def _patch_the_language_once_a_launch(monkeypatch):
-    """The interpreter would do it at every call of a helper, which is half of its time."""
+def _spare_the_interpreter_idle_work(monkeypatch):
+    """It patches the language at each call of a helper, and tests for overflows but tells none."""
     if HAS_GPU or not find_spec("triton"):
         return
     from triton.runtime import interpreter
@@ -31,3 +32,6 @@ def _patch_the_language_once_a_launch(monkeypatch):
         return launch(*args, **kwargs)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
