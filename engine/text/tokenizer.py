@@ -60,6 +60,9 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = False
+    # Each thread would keep 10,000 words for good, which can be tens of MiB, to save 1 µs a token.
+    if hasattr(backend.model, "_resize_cache"):
+        backend.model._resize_cache(0)
     return tokenizer
 
 

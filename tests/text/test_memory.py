@@ -1,0 +1,29 @@
+import random
+import string
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from exserve.engine.text.codec import Codec
+from exserve.request import Prompt
+
+
+def test_threads_keep_nothing_of_the_words_that_they_have_tokenized(smollm_folder):
+    codec, rng, process = Codec.load(smollm_folder), random.Random(0), psutil.Process()
+    words = ["".join(rng.choices(string.ascii_lowercase, k=200)) for _ in range(5000)]
+    texts = [" ".join(words[start : start + 20]) for start in range(0, len(words), 20)]
+
+    def read_all():
+        for text in texts:
+            codec.encode(Prompt(prompt=text))
+
+    def chat_all():
+        for text in texts:
+            codec.encode(Prompt(messages=[{"role": "user", "content": text}]))
+
+    before = process.memory_info().rss
+    with ThreadPoolExecutor(2) as pool:
+        for done in [pool.submit(read_all), pool.submit(chat_all)]:
+            done.result()
+        # While the threads live. A cache of these words takes over 30 MiB in each.
+        assert process.memory_info().rss - before < 15 * 2**20
