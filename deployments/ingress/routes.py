@@ -30,7 +30,6 @@ from exserve.deployments.ingress.fanout import all_or_none, open_all
 from exserve.deployments.ingress.keys import Keyring
 from exserve.deployments.ingress.log import REQUEST_ID, Entry, LogRequests
 from exserve.deployments.ingress.metrics import CONTENT_TYPE, exposition
-from exserve.deployments.ingress.openapi import document
 from exserve.deployments.ingress.page import ServePage
 from exserve.deployments.ingress.replies import Reply
 from exserve.deployments.ingress.responses import Json, JsonResponse
@@ -161,10 +160,14 @@ class _Api:
         return Response(text, media_type=CONTENT_TYPE)
 
     async def openapi(self, http: HttpRequest) -> Response:
-        example, root_path = next(iter(self._catalog.models)), http.scope.get("root_path", "")
-        return JsonResponse(
-            await asyncio.to_thread(document, example, root_path, self._config.requires_key)
-        )
+        def describe() -> Json:
+            # Building its models takes a tenth of a replica's start, and few are ever asked.
+            from exserve.deployments.ingress.openapi import document
+
+            example = next(iter(self._catalog.models))
+            return document(example, http.scope.get("root_path", ""), self._config.requires_key)
+
+        return JsonResponse(await asyncio.to_thread(describe))
 
     async def _generate(self, http: HttpRequest, call: Call, shape: type[Reply]) -> Response:
         call = as_caller(call, http.scope, self._config)
