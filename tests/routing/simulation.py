@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import struct
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -36,16 +37,19 @@ def raw(rng, preamble, num_turns=8, as_ids=False):
     for _ in range(num_turns):
         prompt += text(rng, rng.randint(40, 400))
         reply = text(rng, rng.randint(100, 800))
-        ids = [int(prompt[at : at + 4], 16) for at in range(0, len(prompt) - 3, 4)]
-        yield {"prompt": ids if as_ids else prompt}, reply
+        yield {"prompt": to_ids(prompt) if as_ids else prompt}, reply
         prompt += reply
+
+
+def to_ids(digits):
+    return list(struct.unpack_from(f">{len(digits) // 4}H", bytes.fromhex(digits)))
 
 
 def render(request):
     if "messages" in request:
         return "".join(f"<{each['role']}>{each['content']}" for each in request["messages"])
     prompt = request["prompt"]
-    return prompt if isinstance(prompt, str) else "".join(f"{each:04x}" for each in prompt)
+    return prompt if isinstance(prompt, str) else struct.pack(f">{len(prompt)}H", *prompt).hex()
 
 
 def pages(content):
@@ -95,8 +99,9 @@ def simulate(users, num_replicas=4, num_routers=2, concurrency=32, seed=0):
 
         prompt, cache = render(request), caches[replica]
         outcome.num_prompt += len(prompt)
-        outcome.num_cached += PAGE * sum(page in cache for page in pages(prompt))
-        cache.update(pages(prompt + reply))
+        keys = list(pages(prompt + reply))
+        outcome.num_cached += PAGE * len(cache.intersection(keys[: len(prompt) // PAGE]))
+        cache.update(keys)
         outcome.served[replica] += 1
         counts[replica] += 1
         outcome.peak = max(outcome.peak, counts[replica])
