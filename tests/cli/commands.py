@@ -61,7 +61,7 @@ class Command:
                 env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})},
                 start_new_session=True,
             )
-        self._seen = set()
+        self._members, self._pids = {self.process.pid: self.process}, set()
 
     def __enter__(self):
         return self
@@ -85,13 +85,17 @@ class Command:
 
     def family(self):
         """The living among the command, its descendants seen so far, and its session."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._seen.update(self.process.children(recursive=True))
-        for pid in psutil.pids():
+        self._note_newcomers()
+        return [process for process in self._members.values() if is_alive(process)]
+
+    def _note_newcomers(self):
+        known, self._pids = self._pids, set(psutil.pids())
+        for pid in sorted(self._pids - known):
             with contextlib.suppress(OSError, psutil.NoSuchProcess):
-                if os.getsid(pid) == self.process.pid:
-                    self._seen.add(psutil.Process(pid))
-        return [process for process in self._seen if is_alive(process)]
+                process = psutil.Process(pid)
+                is_descendant = not set(self._members.values()).isdisjoint(process.parents())
+                if is_descendant or os.getsid(pid) == self.process.pid:
+                    self._members[pid] = process
 
     def find(self, text):
         """The family's processes that have `text` in their command lines."""
@@ -118,11 +122,11 @@ class Command:
 
     def press(self, signal_number):
         """Signal the whole process group, as a terminal does."""
-        self.family()
+        self._note_newcomers()
         os.killpg(self.process.pid, signal_number)
 
     def finish(self):
-        wait_until(lambda: (self.family(), self.process.poll())[1] is not None, 240, 0.2)
+        wait_until(lambda: (self._note_newcomers(), self.process.poll())[1] is not None, 240, 0.2)
         return self.process.returncode
 
     def failure(self):
