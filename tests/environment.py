@@ -1,6 +1,7 @@
 """The variables under which the tests run, and every process that they start."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,9 @@ _QUIET = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_memory_monitor_refresh_ms": "5000",
     "RAY_local_fs_monitor_interval_ms": "5000",
+    # Even an idle worker wakes 100 times a second.
+    "RAY_num_workers_soft_limit": "1",
+    "RAY_idle_worker_killing_time_threshold_ms": "20000",
 }
 _STARTUP = str(Path(__file__).with_name("startup"))
 
@@ -32,14 +36,24 @@ def set_test_environment():
     os.environ.update(_ONE_THREAD, PYTHONPATH=os.pathsep.join(filter(None, folders)))
 
 
-def start_quiet_ray():
-    """It polls less often, and makes none of the metrics, task events and logs that no test reads.
+@contextmanager
+def quiet_nodes():
+    """Nodes started here poll less often, and make no metrics or task events, which no test reads.
 
     The Rays that commands start keep their defaults, since their tests look at every open port.
     """
-    with mock.patch.dict(os.environ, _QUIET):
+    # Then the node's agent starts without its modules.
+    minimal = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
+    with mock.patch.dict(os.environ, _QUIET), minimal:
+        yield
+
+
+def start_quiet_ray():
+    with quiet_nodes():
         address = start_local_ray()
     from ray._private.worker import _global_node
 
     _global_node.kill_log_monitor()
+    _global_node.kill_dashboard()
+    _global_node.kill_monitor()
     return address

@@ -13,10 +13,10 @@ from tests.environment import set_test_environment
 
 LANES = ("ray_cluster", "server")
 """The longest first. Each is named after the fixture that its modules share."""
-OWN_RAY = ("tests/cli/", "tests/benchmarks/", "tests/packaging/")
-"""These wait a lot, and so go before the modules that only compute."""
-LONGEST = "tests/kernels/test_targets.py"
-"""Begun late, it would leave the other cores idle at the end."""
+SHARED = (*reversed(LANES), "browser")
+"""The fixtures that only one worker sets up. A module goes with the first that it uses."""
+EARLY = ("tests/kernels/test_targets.py", "tests/cli/", "tests/benchmarks/", "tests/packaging/")
+"""One long computation, and modules that wait a lot: begun late, they would leave cores idle."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,13 +35,14 @@ def pytest_collection_modifyitems(items):
         fixtures[item.path].update(item.fixturenames)
 
     def group(item):
-        shared = (name for name in reversed(LANES) if name in fixtures[item.path])
+        shared = (name for name in SHARED if name in fixtures[item.path])
         return next(shared, str(item.path))
 
     def turn(item):
         if (name := group(item)) in LANES:
             return LANES.index(name)
-        return len(LANES) + (not item.nodeid.startswith((*OWN_RAY, LONGEST)))
+        places = (place for place, path in enumerate(EARLY) if item.nodeid.startswith(path))
+        return len(LANES) + next(places, len(EARLY))
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))

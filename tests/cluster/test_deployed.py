@@ -11,6 +11,7 @@ from benchmarks.nodes import WorkerNode
 from exserve.deployments.local import count_local_gpus
 from exserve.naming import INGRESS_NAME
 from tests.cluster.files import application
+from tests.environment import quiet_nodes
 from tests.serving import wait_until
 
 APP = "rayservice"
@@ -36,7 +37,7 @@ def test_the_ingress_serves_while_the_models_wait_for_their_gpus(ray_cluster, tm
         models = reply.json()["models"] if reply.is_success else {}
         return {name: (model["state"], model["reason"]) for name, model in models.items()}
 
-    with WorkerNode(num_cpus=1):
+    with quiet_nodes(), WorkerNode(num_cpus=1):
         controller.deploy_apps(ServeDeploySchema(applications=[config]))
         try:
             wait_until(lambda: len(ingress_nodes()) == 2, timeout_s=240, interval_s=0.5)

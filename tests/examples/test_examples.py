@@ -12,6 +12,7 @@ from threading import Barrier
 import httpx
 import pyarrow.parquet
 import pytest
+import ray
 import yaml
 
 import exserve
@@ -93,6 +94,17 @@ def test_ray_tasks_get_each_models_own_answers(server):
             assert f"{question} {model}: {alone(model, question).text!r}" in lines
 
 
+@pytest.fixture
+def _ends_ray_datas_actors(server):
+    """They would outlive the example, and keep polling."""
+    before = ray.util.list_named_actors(all_namespaces=True)
+    yield
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor not in before and actor["namespace"] != "serve":
+            ray.kill(ray.get_actor(**actor))
+
+
+@pytest.mark.usefixtures("_ends_ray_datas_actors")
 def test_ray_data_writes_each_answer_beside_its_question(server, tmp_path):
     run(server, "ray_data.py", tmp_path, "--model", "smollm")
     rows = pyarrow.parquet.read_table(tmp_path).to_pylist()

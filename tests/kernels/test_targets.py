@@ -14,8 +14,9 @@ LIMITS_KIB = {"80": 163, "86": 99, "89": 99, "90": 227}
 
 @pytest.fixture(scope="module")
 def compiled():
+    # It gives way to the tests beside it, whose Rays cost something for as long as they live.
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.cross_compile", *LIMITS_KIB],
+        ["nice", "-n5", sys.executable, "-m", "tests.kernels.cross_compile", *LIMITS_KIB],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
     )

@@ -16,6 +16,7 @@ import exserve
 from benchmarks.nodes import WorkerNode
 from benchmarks.paced import paced_model
 from exserve.deployments.app import build
+from tests.environment import quiet_nodes
 from tests.http.conftest import CLIENT_OPTIONS
 from tests.serving import replica_statuses, wait_until
 
@@ -42,7 +43,8 @@ REQUESTS = [{"prompt": f"Story {i}:", "seed": i, **KINDS[i // 2 % 4]} for i in r
 def served(model):
     """Two replicas, each on a node of its own, behind two ingress replicas on the head node."""
     with ExitStack() as stack:
-        nodes = [stack.enter_context(WorkerNode(slot=1)) for _ in range(2)]
+        with quiet_nodes():
+            nodes = [stack.enter_context(WorkerNode(slot=1)) for _ in range(2)]
         app = build({"models": {"m": model | {"replicas": 2}}, "ingress": {"replicas": 2}})
         stack.callback(serve.delete, APP)
         serve.run(app, name=APP, route_prefix=f"/{APP}")
