@@ -239,7 +239,7 @@ class ModelService:
         self._failure = self._failure or reason
         for mailbox in {held.mailbox for held in self._held.values()}:
             self._fail(mailbox, UnavailableError(self._failure))
-        self._threads.close()
+        self._threads.close(self._failure)
         await self._engine.close()
 
 
