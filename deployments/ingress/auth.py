@@ -6,12 +6,12 @@ The guards are plain ASGI, since `BaseHTTPMiddleware` hides disconnects.
 from base64 import b64decode
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from exserve.addresses import is_loopback
 from exserve.config import IngressConfig
 from exserve.deployments.ingress.calls import Call
 from exserve.deployments.ingress.errors import Failure, WrongKeyError
@@ -122,11 +122,4 @@ def _is_own(origin: str, scope: Scope) -> bool:
         return False
     # Any site can point its own name at loopback, and then its origin matches the host.
     listening_on, _ = scope.get("server") or ("", None)
-    return _is_loopback(page.hostname) or not _is_loopback(listening_on)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return is_loopback(page.hostname) or not is_loopback(listening_on)
