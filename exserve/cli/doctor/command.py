@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from exserve.cli.capacity import check_gpus
 from exserve.cli.config_file import read_target
 from exserve.cli.doctor.finding import Finding
 from exserve.cli.doctor.machine import Machine, inspect_machine
@@ -45,7 +46,6 @@ def _judge_all(machine: Machine, app: AppConfig, serve_command: str) -> list[Fin
     # Only now: these import torch, which may be the very thing that is broken.
     from exserve.cli.doctor.fit import Case, judge_fit
     from exserve.cli.doctor.weights import inspect_weights
-    from exserve.cli.preflight import check_gpus
     from exserve.deployments.replica.model_files import read_adapters
 
     findings: list[Finding] = []
