@@ -64,16 +64,19 @@ class ReplicaDeployment:
             config.device == "auto" and (options.get("accelerator_type") or _has_gpu())
         ):
             options.setdefault("num_gpus", config.gpus_per_replica)
-        share = options.get("num_gpus")
-        if share and config.memory_fraction and config.memory_fraction > share:
-            raise ConfigError(
-                f"memory_fraction is more than the replica's share of the GPU, {share:g}: "
-                "lower it, or raise ray_actor_options.num_gpus"
-            )
+        check_memory_fraction(config, options.get("num_gpus"))
         return with_transport(options)
 
 
 ModelReplica = ReplicaDeployment()
+
+
+def check_memory_fraction(config: ModelConfig, gpu_share: float | None) -> None:
+    if gpu_share and config.memory_fraction and config.memory_fraction > gpu_share:
+        raise ConfigError(
+            f"memory_fraction is more than the replica's share of the GPU, {gpu_share:g}: "
+            "lower it, or raise ray_actor_options.num_gpus"
+        )
 
 
 def _has_gpu() -> bool:

@@ -23,7 +23,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", override: str | None) -> None:
         self._tokenizer = tokenizer
-        self._override = None if override is None else _read_source(override)
+        self._override = None if override is None else read_template(override)
         self._reserved_names = {
             *inspect.signature(type(tokenizer).apply_chat_template).parameters,
             *tokenizer.special_tokens_map,
@@ -166,7 +166,7 @@ def _one_call_each(turn: Turn) -> list[Turn]:
     return [{**turn, "tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
 
 
-def _read_source(override: str) -> str:
+def read_template(override: str) -> str:
     source = override
     if not _is_jinja(override):
         try:

@@ -12,14 +12,15 @@ _ENGINE_SHARE_OF_CORES = 0.75
 def check_gpus(app: AppConfig, num_gpus: int) -> None:
     """Refuse replicas that would wait for ever for a GPU. Sleeping models can take turns."""
     from exserve.deployments.app import gpu_share
+    from exserve.deployments.replica.deployment import check_memory_fraction
 
-    on_gpu = [
-        (share, model.min_replicas)
-        for model in app.models.values()
-        if (share := gpu_share(model, has_gpus=num_gpus > 0))
-    ]
-    if on_gpu and not num_gpus:
-        raise ConfigError(_why_a_gpu(next(m for m in app.models.values() if gpu_share(m, False))))
+    on_gpu = []
+    for model in app.models.values():
+        if share := gpu_share(model, has_gpus=num_gpus > 0):
+            if not num_gpus:
+                raise ConfigError(_why_a_gpu(model))
+            check_memory_fraction(model, share)
+            on_gpu.append((share, model.min_replicas))
     awake = [share for share, count in on_gpu for _ in range(count)]
     guests = [[], *([share] for share, count in on_gpu if count == 0)]
     if (needed := max(_gpus_needed(awake + guest) for guest in guests)) > num_gpus:

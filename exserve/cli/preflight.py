@@ -11,11 +11,13 @@ from exserve.cli.capacity import check_gpus, share_cores
 from exserve.cli.progress import Progress
 from exserve.cli.settings import HttpOptions, Settings
 from exserve.cli.terminal import size
-from exserve.config import ModelConfig
+from exserve.config import AppConfig, ModelConfig
+from exserve.deployments.ingress.keys import Keyring
 from exserve.deployments.local import count_local_gpus
 from exserve.engine.checkpoint.adapter import Adapter, locate_adapter
 from exserve.engine.checkpoint.folder import Checkpoint
 from exserve.engine.checkpoint.locate import locate, with_folders
+from exserve.engine.text.template import read_template
 from exserve.errors import ConfigError
 
 _CONNECT_TIMEOUT_S = 10
@@ -25,6 +27,7 @@ def preflight(settings: Settings, progress: Progress) -> Settings:
     """Return the settings with every model downloaded, checked and named by its folder."""
     _check_port(settings.http)
     _check_tls(settings.http)
+    _check_keys_and_templates(settings.app)
     # Downloads come first: counting GPUs imports Ray, whose environment changes the proxies.
     models = {name: _fetch(model, progress) for name, model in settings.app.models.items()}
     app = settings.app.model_copy(update={"models": models})
@@ -85,6 +88,13 @@ def _check_tls(http: HttpOptions) -> None:
             context.load_verify_locations(http.ssl_ca_certs)
     except OSError as error:
         raise ConfigError(f"http_options: cannot load the ssl_* files: {error.strerror}") from None
+
+
+def _check_keys_and_templates(app: AppConfig) -> None:
+    Keyring(app.ingress)
+    for model in app.models.values():
+        if model.chat_template is not None:
+            read_template(model.chat_template)
 
 
 def _fetch(model: ModelConfig, progress: Progress) -> ModelConfig:

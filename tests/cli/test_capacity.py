@@ -46,6 +46,12 @@ def test_replicas_must_fit_the_gpus(app, needed):
         check_gpus(app, needed - 1)
 
 
+def test_a_replica_may_fill_no_more_than_its_share():
+    check_gpus(sharing(0.5, memory_fraction=0.5), 1)
+    with pytest.raises(ConfigError, match="memory_fraction is more than"):
+        check_gpus(sharing(0.5, memory_fraction=0.9), 1)
+
+
 @pytest.mark.parametrize("share", ["half", -1, True, float("nan")])
 def test_a_gpu_share_must_be_a_number(share):
     with pytest.raises(ConfigError, match="num_gpus"):

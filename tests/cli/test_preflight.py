@@ -64,6 +64,19 @@ def test_a_missing_certificate(tiny_folder):
         preflight(settings, Progress(stdout))
 
 
+@pytest.mark.parametrize(
+    ("model", "ingress", "cause"),
+    [
+        ({}, {"api_key_file": "absent.txt"}, "api_key_file: cannot be read"),
+        ({}, {"api_key": "web:"}, "a name and no key"),
+        ({"chat_template": "absent.jinja"}, {}, "nor a readable text file"),
+    ],
+)
+def test_keys_and_templates_are_read_before_any_model(tmp_path, model, ingress, cause):
+    models = {"m": {"model": str(tmp_path / "absent"), **model}}
+    assert cause in refusal(tmp_path, write_config(tmp_path / "c.yaml", models, ingress=ingress))
+
+
 def test_cuda_without_a_gpu(tmp_path, tiny_folder):
     config = write_config(tmp_path / "c.yaml", {"m": {"model": str(tiny_folder), "device": "cuda"}})
     assert "no GPU was found" in refusal(tmp_path, config)
