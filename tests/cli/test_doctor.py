@@ -63,7 +63,7 @@ def test_a_sound_machine_needs_nothing(sound):
         (machine(versions={"ray": "2.62.0"}), "problem", "ray", "'ray[serve]==2.61.*'"),
         (machine(versions={"exllamav2": "0.2.9"}), "warning", "exllamav2", "exllamav2==0.3.2"),
         (machine(versions=EXLLAMA, tools={"nvcc": "12.4"}), "warning", "exllamav2", "toolkit-13-0"),
-        (machine(versions=EXLLAMA, tools={"nvcc": "13.0"}), "warning", "exllamav2", "import exll"),
+        (machine(versions=EXLLAMA, tools={"nvcc": "13.0"}), "warning", "exllamav2", "ext_c"),
         (
             machine(versions={"flash-attn": "2.8.3"}, import_errors={"flash-attn": "no symbol"}),
             *("warning", "flash-attn", "--no-build-isolation --force-reinstall --no-deps"),
@@ -80,6 +80,11 @@ def test_each_fault_is_named_once_with_its_cure(sick, level, subject, cure):
 def test_an_optional_library_is_a_problem_once_a_model_needs_it(library):
     (finding,) = faults(HEALTHY, {library})
     assert (finding.level, finding.subject) == ("problem", library)
+
+
+def test_the_extension_is_installed_as_the_manual_says():
+    (finding,) = faults(machine(versions=EXLLAMA, tools={"nvcc": "13.0"}))
+    assert f"python -c {finding.command.partition(' -c ')[2]}\n" in MANUAL.read_text()
 
 
 def test_the_required_versions_are_the_project_s():

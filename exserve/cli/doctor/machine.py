@@ -153,15 +153,13 @@ def _inspect_tools() -> Tools:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # As Triton looks.
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     nvcc = _run(f"{toolkit}/bin/nvcc", "--version") or _run("nvcc", "--version") or ""
-    builds = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache/torch_extensions"
-    is_built = any(Path(builds).glob("**/exllamav2_ext/exllamav2_ext*.so"))
     return Tools(
         python=python,
         pip=f"{python} -m pip install" if find_spec("pip") else f"uv pip install -p {python}",
         c_compiler=next(filter(None, map(shutil.which, compilers)), None),
         has_python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
         nvcc=next(iter(re.findall(r"release (\d+\.\d+)", nvcc)), None),
-        has_exllama_extension=is_built or find_spec("exllamav2_ext") is not None,
+        has_exllama_extension=find_spec("exllamav2_ext") is not None,
     )
 
 

@@ -16,6 +16,10 @@ REQUIRED = {
     "exllamav2": "==0.3.2",
     "flash-attn": ">=2.8,<3",
 }
+_INSTALL_EXTENSION = (
+    "import shutil, site, exllamav2.ext as ext; "
+    "shutil.copy(ext.ext_c.__file__, site.getsitepackages()[0])"
+)
 
 _OLDEST_DRIVERS = {13: 580, 12: 525}
 """By the major version of CUDA."""
@@ -131,14 +135,14 @@ def _optional(machine: Machine, library: str, *, is_needed: bool) -> Finding:
     tools, cuda = machine.tools, machine.torch.cuda
     if library != "exllamav2" or tools.has_exllama_extension or cuda is None:
         return _fine(machine, library)
-    text = f"{machine.versions[library]}, whose extension is not compiled yet"
+    text = f"{machine.versions[library]}, whose extension is not installed"
     if (tools.nvcc or "").partition(".")[0] != cuda.partition(".")[0]:
         text += f"; that takes nvcc {cuda}, and there is {tools.nvcc or 'none'}"
         return Finding(
             level, library, text, f"sudo apt install cuda-toolkit-{cuda.replace('.', '-')}"
         )
-    text += ", so its first use will take minutes"
-    return Finding("warning", library, text, f"{tools.python} -c 'import exllamav2'")
+    text += ", so a replica needs ninja and nvcc, and the first may compile for minutes"
+    return Finding("warning", library, text, f"{tools.python} -c '{_INSTALL_EXTENSION}'")
 
 
 def _installation(machine: Machine, library: str, level: Level) -> Finding | None:
