@@ -53,7 +53,7 @@ def test_a_sound_machine_needs_nothing(sound):
         (machine(torch={"cuda": None, "gpus": ()}), "problem", "torch", "whl/cu130"),
         (machine(driver={"version": "550.54"}, torch=BLIND), "problem", "torch", "whl/cu126"),
         (machine(torch=BLIND), "problem", "torch", "nvidia-smi"),
-        (machine(versions={"torch": "2.5.1"}), "problem", "torch", "pip install 'torch>=2.9'"),
+        (machine(versions={"torch": "2.5.1"}), "problem", "torch", "pip install 'torch>=2.10'"),
         (machine(import_errors={"torch": "no libcudnn"}), "problem", "torch", "--force-reinstall"),
         (with_gpus(CARD, CARD._replace(capability=(12, 0))), "problem", "GPU 1", "whl/cu130"),
         (with_gpus(CARD._replace(capability=(7, 5))), "warning", "GPU 0", "CUDA_VISIBLE_DEVICES"),

@@ -10,7 +10,7 @@ from exserve.cli.doctor.machine import Gpu, Machine
 from exserve.cli.terminal import size
 
 REQUIRED = {
-    "torch": ">=2.9",
+    "torch": ">=2.10",
     "triton": ">=3.6",
     "ray": "==2.61.*",
     "exllamav2": "==0.3.2",
