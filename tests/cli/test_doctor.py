@@ -17,6 +17,7 @@ from tests.cli.machines import CARD, CPU_ONLY, HEALTHY, machine, with_gpus
 from tests.cli.test_project import PROJECT
 from tests.lora.writing import edit_adapter, write_adapter
 
+MANUAL = ROOT / "docs/install.md"
 BLIND = {"gpus": (), "cuda_error": "out of memory"}
 NO_DRIVER = {"driver": {"version": None}, "torch": BLIND}
 EXLLAMA = {"exllamav2": "0.3.2"}
@@ -31,7 +32,7 @@ def faults(machine, needed=()):
     [
         HEALTHY,
         CPU_ONLY,
-        machine(versions={"torch": "2.10.0a0+git1", "flash-attn": "2.8.3.post1"}),
+        machine(versions={"torch": "2.11.0a0+git1", "flash-attn": "2.8.3.post1"}),
         machine(versions=EXLLAMA, tools={"has_exllama_extension": True}),
         machine(torch={"targets": ("compute_80",), "gpus": (CARD._replace(capability=(12, 0)),)}),
     ],
