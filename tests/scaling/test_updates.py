@@ -60,11 +60,14 @@ def test_an_update_with_no_spare_room_hands_streams_over_and_restarts_nothing_el
     ingress = ingress_pids()
     with (
         traffic(url, "steady", num_clients=2, num_tokens=50),
-        traffic(url, "rolled", num_clients=3, num_tokens=400),
+        traffic(url, "rolled", num_clients=1, num_tokens=400) as first_texts,
     ):
-        wait_for(lambda: any(s.num_running for s in statuses(APP, "rolled")))
-        deploy(**models | {"rolled": models["rolled"] | {"max_seq_len": 999}})
-        wait_for(lambda: engine_pids(APP, "rolled") - old)
+        # Streams that ran in step could all end within the second that the replica drains for.
+        wait_for(lambda: statuses(APP, "rolled")[0].totals.num_output_tokens > 150)
+        with traffic(url, "rolled", num_clients=2, num_tokens=400) as later_texts:
+            deploy(**models | {"rolled": models["rolled"] | {"max_seq_len": 999}})
+            wait_for(lambda: engine_pids(APP, "rolled") - old)
+    assert first_texts[0] == later_texts[0]
     (status,) = statuses(APP, "rolled")
     assert status.context_len == 999
     assert status.totals.num_failovers > 0
