@@ -76,6 +76,9 @@ class Backend:
     attention_name: str = "torch"
     is_compact: bool = False
     """EXL2 matrices take the layout that is 0.2 bits a weight smaller, and slower."""
+    activation_bits: int = 16
+    is_deterministic: bool = False
+    """Every operation is batch-invariant: a token's result does not depend on the other tokens."""
     page_size: int = 16
     is_async: bool = False
     """No operation waits for the device, so steps can overlap and decodes can be captured."""

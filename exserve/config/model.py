@@ -167,6 +167,10 @@ class ModelConfig(ModelScaling):
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AS_DTYPE] = "auto"
     quantize: Annotated[Literal["fp8", "int8", "int4"] | None, AS_QUANTIZE] = None
     """Quantize a plain model's weights as they are loaded."""
+    activation_bits: Annotated[Literal[8, 16] | None, AS_INTEGER] = None
+    """What quantized matrices multiply by. By default, 8 bits only if the checkpoint says so."""
+    deterministic: bool = False
+    """Logits that do not depend on the batch, the chunking, the prefix cache or speculation."""
     matmul: Literal["auto", "triton", "exllamav2"] = "auto"
     """Whose kernels multiply EXL2 matrices on a GPU."""
     attention: Literal["auto", "triton", "flash-attn"] = "auto"
