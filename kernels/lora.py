@@ -1,114 +1,164 @@
-"""LoRA's shrink and expand GEMMs for a short step, in which cuBLAS would be launch-bound."""
+"""LoRA's shrink and expand GEMMs. Both add in an order that the batch does not change.
+
+The shrink needs only the layer's input, so under PDL it runs beside the layer's own GEMM, and the
+expand reads its weights meanwhile.
+"""
+
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from exserve.kernels import reference
-from exserve.kernels.metadata import LoraStack
+from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS
+from exserve.kernels.metadata import LORA_PANEL, LoraStack
 from exserve.kernels.triton_utils import (
     is_hopper,
     load_saturated,
+    pdl_launch_next,
     pdl_wait,
-    saturate,
     store_saturated,
 )
 
-MAX_TOKENS = 128
 _SPLITS = tl.constexpr(8)
 """Few ranks cannot fill the device, so the shrink GEMM uses split-K."""
-_TILE = tl.constexpr(16)
+_FEW_TOKENS, _RANKS, _INPUTS = 32, tl.constexpr(64), tl.constexpr(64)
+"""A tile this small fits in the shared memory that the layer's GEMM leaves."""
+_PANEL = tl.constexpr(LORA_PANEL)
 
 
 def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> None:
     num_tokens, (num_ranks, num_inputs), num_outputs = len(x), stack.a.shape, len(stack.b)
-    if num_tokens > MAX_TOKENS:
-        reference.add_lora(output, x, stack, adapters)
-        return
-    partials = x.new_empty(_SPLITS.value, num_tokens, num_ranks, dtype=torch.float32)
-    num_tiles = triton.cdiv(num_tokens, _TILE.value)
-    _shrink[(triton.cdiv(num_ranks, _TILE.value), _SPLITS.value, num_tiles)](
+    is_short = num_tokens <= MAX_FUSED_TOKENS
+    tokens = _FEW_TOKENS if is_short else 2 * _FEW_TOKENS
+    grid = triton.cdiv(num_tokens, tokens), triton.cdiv(num_ranks, _RANKS.value), _SPLITS.value
+    if is_short:
+        buffers = _lasting_buffers(MAX_FUSED_TOKENS, num_ranks, x.dtype, x.device)
+    else:
+        buffers = _buffers(num_tokens, num_ranks, x.dtype, x.device)
+    _shrink[grid](
         x,
         stack.a,
         stack.owners,
         adapters,
-        partials,
+        *buffers,
         num_tokens,
+        int(is_short and stack.runs_beside_gemm),
         num_inputs,
         num_ranks,
-        BLOCK=256,
-        num_warps=2,
+        tokens,
         launch_pdl=is_hopper(),
     )
-    _expand_into[(triton.cdiv(num_outputs, 128), num_tiles)](
-        partials,
+    band = stack.band or num_ranks
+    _expand_into[(triton.cdiv(num_outputs, LORA_PANEL), grid[0])](
+        buffers[-1],
         stack.b,
+        stack.first_ranks,
         output,
         num_tokens,
         num_ranks,
         num_outputs,
         output.stride(0),
-        RANK_BLOCK=64,
-        BLOCK=128,
+        band,
+        min(max(triton.next_power_of_2(band), 16), 128),
+        tokens,
         num_stages=1,
         launch_pdl=is_hopper(),
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+def _buffers(
+    num_tokens: int, num_ranks: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The shrink's partial sums, how many of them each tile has, and its result."""
+    num_tiles = triton.cdiv(num_tokens, _FEW_TOKENS) * triton.cdiv(num_ranks, _RANKS.value)
+    return (
+        torch.empty(_SPLITS.value, num_tokens, num_ranks, dtype=torch.float32, device=device),
+        torch.zeros(num_tiles, dtype=torch.int32, device=device),
+        torch.empty(num_tokens, num_ranks, dtype=dtype, device=device),
+    )
+
+
+# New ones could be given memory that the GEMM beside the shrink is still reading.
+_lasting_buffers = cache(_buffers)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "is_beside_gemm"])
 def _shrink(
     x: tl.tensor,
     a: tl.tensor,
     owners: tl.tensor,
     adapters: tl.tensor,
     partials: tl.tensor,
+    counts: tl.tensor,
+    shrunk: tl.tensor,
     num_tokens: tl.tensor,
+    is_beside_gemm: tl.tensor,
     INPUTS: tl.constexpr,
     RANKS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    ranks, split = tl.program_id(0) * _TILE + tl.arange(0, _TILE), tl.program_id(1)
-    tokens = tl.program_id(2) * _TILE + tl.arange(0, _TILE)[:, None]
-    is_rank, is_token = ranks[None, :] < RANKS, tokens < num_tokens
-    is_own = tl.load(adapters + tokens, is_token) == tl.load(owners + ranks[None, :], is_rank)
-    pdl_wait()
-    total = tl.zeros((_TILE, _TILE), tl.float32)
-    for start in range(0, INPUTS, _SPLITS * BLOCK):
-        inputs = start + split * BLOCK + tl.arange(0, BLOCK)
+    """The last program to finish a tile adds up its splits."""
+    tile, split = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.program_id(2)
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    ranks = tl.program_id(1) * _RANKS + tl.arange(0, _RANKS)[:, None]
+    is_rank, is_token = ranks < RANKS, tokens < num_tokens
+    is_own = tl.load(adapters + tokens, is_token) == tl.load(owners + ranks, is_rank)
+    if is_beside_gemm:  # That GEMM waited for `x` before it let this kernel start.
+        pdl_launch_next()
+    else:
+        pdl_wait()
+    total = tl.zeros((_RANKS, TOKENS), tl.float32)
+    for start in tl.range(split * _INPUTS, INPUTS, _SPLITS * _INPUTS, num_stages=3):
+        inputs = start + tl.arange(0, _INPUTS)
         rows, columns = inputs[:, None], inputs[None, :]
-        values = tl.load(x + tokens * INPUTS + columns, is_token & (columns < INPUTS), 0)
-        weights = tl.load(a + ranks[None, :] * INPUTS + rows, is_rank & (rows < INPUTS), 0)
-        total = tl.dot(values, weights, total)
-    places = (split * num_tokens + tokens) * RANKS + ranks[None, :]
-    tl.store(partials + places, tl.where(is_own, total, 0), is_token & is_rank)
+        weights = tl.load(a + ranks * INPUTS + columns, is_rank & (columns < INPUTS), 0)
+        is_value = is_token & (rows < INPUTS)
+        values = tl.load(x + tokens * INPUTS + rows, is_value, 0, cache_modifier=".cg")
+        total = tl.dot(weights, values, total)
+    places, is_real = tokens * RANKS + ranks, is_token & is_rank
+    tl.store(partials + split * num_tokens * RANKS + places, total, is_real & is_own)
+    tl.debug_barrier()
+    if tl.atomic_add(counts + tile, 1) == _SPLITS - 1:
+        tl.store(counts + tile, 0)
+        total = tl.zeros_like(total)
+        for other in tl.static_range(_SPLITS):
+            partial = partials + other * num_tokens * RANKS + places
+            total += tl.load(partial, is_real & is_own, 0.0, cache_modifier=".cg")
+        store_saturated(shrunk + places, total, is_real)
+    if tile + split == 0:  # So that waiting for this kernel is waiting for the GEMM too.
+        pdl_wait()
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _expand_into(
-    partials: tl.tensor,
+    shrunk: tl.tensor,
     b: tl.tensor,
+    first_ranks: tl.tensor,
     output: tl.tensor,
     num_tokens: tl.tensor,
     RANKS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    RANK_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BAND: tl.constexpr,
+    STEP: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    outputs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tokens = tl.program_id(1) * _TILE + tl.arange(0, _TILE)[:, None]
-    is_output, is_token = outputs < OUTPUTS, tokens < num_tokens
+    outputs = tl.program_id(0) * _PANEL + tl.arange(0, _PANEL)[:, None]
+    tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    is_output, is_token, steps = outputs < OUTPUTS, tokens < num_tokens, tl.arange(0, STEP)
+    first = 0 if first_ranks is None else tl.multiple_of(tl.load(first_ranks + tl.program_id(0)), 8)
+    rows, columns = first + steps[:, None], first + steps[None, :]
+    b += outputs * RANKS + columns
+    shrunk += tokens * RANKS + rows
+    weights = tl.load(b, is_output & (columns < RANKS), 0)
     pdl_wait()
     targets = output + tokens * WIDTH + outputs
-    total = load_saturated(targets, is_token & is_output)
-    for start in range(0, RANKS, RANK_BLOCK):
-        ranks = start + tl.arange(0, RANK_BLOCK)
-        rows, columns = ranks[:, None], ranks[None, :]
-        weights = tl.load(b + outputs * RANKS + rows, is_output & (rows < RANKS), 0)
-        values = tl.zeros((_TILE, RANK_BLOCK), tl.float32)
-        for split in tl.static_range(_SPLITS):
-            places = (split * num_tokens + tokens) * RANKS + columns
-            values += tl.load(partials + places, is_token & (columns < RANKS), 0)
-        total = tl.dot(saturate(values, weights.dtype), weights, total)
-    store_saturated(targets, total, is_token & is_output)
+    before = load_saturated(targets, is_token & is_output)
+    total = tl.dot(weights, tl.load(shrunk, is_token & (rows < RANKS), 0))
+    for start in range(STEP, BAND, STEP):
+        weights = tl.load(b + start, is_output & (start + columns < RANKS), 0)
+        values = tl.load(shrunk + start, is_token & (start + rows < RANKS), 0)
+        total = tl.dot(weights, values, total)
+    store_saturated(targets, before + total, is_token & is_output)

@@ -83,9 +83,18 @@ class AttentionParams(NamedTuple):
     """Attention sinks, fp32 [heads]: one more logit in each softmax, with no value."""
 
 
+LORA_PANEL = 128
+"""The outputs that one program of the expand GEMM takes."""
+
+
 class LoraStack(NamedTuple):
     """All adapters of one linear layer, one after another along the rank axis."""
 
     a: Tensor  # [ranks, inputs]
     b: Tensor  # [outputs, ranks], scaled
     owners: Tensor  # int32 [ranks]: the number of each one's adapter
+    first_ranks: Tensor | None = None  # int32 [panels], multiples of 8
+    band: int | None = None
+    """A panel's rows of `b` are zero but for this many ranks, from its first one on."""
+    runs_beside_gemm: bool = False
+    """The launch before it is of a Triton GEMM, which starts the next only once it has `x`."""

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from exserve.engine.checkpoint.adapter import LoraAdapter
-from exserve.engine.checkpoint.lora_limits import LoraLimits
+from exserve.engine.checkpoint.lora_limits import RANK_MULTIPLE, LoraLimits
 from exserve.engine.layers.base import LinearConfig
 from exserve.errors import ModelLoadError
 from exserve.kernels.backend import AddLora
-from exserve.kernels.linear import ActivatingLinear, Linear
-from exserve.kernels.metadata import LoraStack
+from exserve.kernels.linear import ActivatingLinear, DenseLinear, Linear
+from exserve.kernels.metadata import LORA_PANEL, LoraStack
 
 _NO_OWNER = -1
 
@@ -33,7 +33,7 @@ class LoraLinear:
         self.order = linear.order
         self.activating = linear if isinstance(linear, ActivatingLinear) else None
         self._linear = linear
-        self._stack = stack
+        self._stack = stack and stack._replace(runs_beside_gemm=not isinstance(linear, DenseLinear))
         self._add_lora = add_lora
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
@@ -129,11 +129,24 @@ class _Layer:
         size = limits.stack_size(config)
         num_inputs = config.num_inputs if order is None else len(order)
         self._owners = torch.full((size,), _NO_OWNER, dtype=torch.int32, device="cpu")
+        bands = [self._band(row, limits.num_slots) for row in range(0, num_rows, LORA_PANEL)]
         self.stack = LoraStack(
             torch.zeros(size, num_inputs, dtype=dtype, device=device),
             torch.zeros(num_rows, size, dtype=dtype, device=device),
             self._owners.to(device, copy=True),
+            torch.tensor([band.start for band in bands], dtype=torch.int32, device=device),
+            max(map(len, bands)),
         )
+
+    def _band(self, first_row: int, num_slots: int) -> range:
+        """The ranks of the matrices that have rows in this panel."""
+        met = [
+            each
+            for each in self._blocks
+            if first_row < each.rows.stop and each.rows.start < first_row + LORA_PANEL
+        ]
+        stop = met[-1].first_rank + num_slots * met[-1].num_slot_ranks
+        return range(met[0].first_rank // RANK_MULTIPLE * RANK_MULTIPLE, stop)
 
     def load(self, slot: int, number: int, factors: Factors) -> None:
         """Ranks that it leaves unused keep an earlier adapter's weights, but have no owner."""

@@ -3,7 +3,11 @@ import torch
 
 pytest.importorskip("triton")
 
+from exserve.engine.checkpoint.lora_limits import LoraLimits
+from exserve.engine.layers.base import LinearConfig
+from exserve.engine.layers.lora import LoraStacks
 from exserve.kernels import lora, reference
+from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS
 from exserve.kernels.linear import sum_partials
 from exserve.kernels.metadata import LoraStack
 from tests.support.devices import relative_error
@@ -24,7 +28,7 @@ def stack_and_inputs(num_tokens, num_inputs, num_ranks, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("num_tokens", "num_inputs", "num_ranks"),
-    [(1, 128, 8), (19, 2200, 72), (lora.MAX_TOKENS + 1, 64, 8)],
+    [(1, 128, 8), (19, 2200, 72), (70, 200, 264), (MAX_FUSED_TOKENS + 1, 64, 8)],
 )
 def test_adapters_match_the_reference(num_tokens, num_inputs, num_ranks, dtype, device):
     stack, x, adapters, before = stack_and_inputs(num_tokens, num_inputs, num_ranks, device)
@@ -35,6 +39,24 @@ def test_adapters_match_the_reference(num_tokens, num_inputs, num_ranks, dtype, 
     assert relative_error(actual, expected) < 2e-3 < relative_error(before, expected)
     assert torch.equal(actual[adapters == 0], before[adapters == 0].to(dtype))
     assert torch.equal(actual[:, 150:], before[:, 150:].to(dtype))
+
+
+@pytest.mark.parametrize("widths", [(256, 128, 128), (200, 40, 150)])
+def test_a_panel_reads_all_the_ranks_of_its_own_matrices(widths, device):
+    config = LinearConfig(("q", "k", "v"), widths, 64, False)
+    limits = LoraLimits(3, {"q": 12, "v": 5})
+    stack = LoraStacks(limits, torch.device(device), torch.float16).stack(config, None, None)
+    assert stack.band < len(stack.a) or widths[0] % 128
+    torch.manual_seed(0)
+    stack.a.normal_(std=0.1)
+    stack.owners.fill_(1)
+    stack.b[: widths[0], :36].normal_()
+    stack.b[-widths[2] :, 36:51].normal_()
+    x, adapters = torch.randn(3, 64).to(stack.a), stack.owners.new_ones(3)
+    actual, expected = torch.zeros(2, 3, sum(widths), device=device)
+    lora.add_lora(actual, x, stack, adapters)
+    reference.add_lora(expected, x, stack, adapters)
+    assert relative_error(actual, expected) < 2e-3
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
