@@ -139,8 +139,13 @@ class OnlineFormat(ScaledFormat):
         return ScaledMatrix("e4m3" if self.scheme == "fp8" else "int8", values, scales, g_idx)
 
 
+def _divide(x: Tensor, divisor: float) -> Tensor:
+    """A GPU would multiply by a plain number's reciprocal, and so break ties unlike the CPU."""
+    return x / x.new_full((), divisor)
+
+
 def _row_scales(rows: Tensor, largest: float) -> Tensor:
-    return (rows.abs().amax(1, keepdim=True) / largest).clamp(min=2.0**-126)
+    return _divide(rows.abs().amax(1, keepdim=True), largest).clamp(min=2.0**-126)
 
 
 def _to_fp8(rows: Tensor) -> list[Tensor]:
@@ -166,7 +171,7 @@ def _to_int4(rows: Tensor) -> list[Tensor]:
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % INT4_GROUP_SIZE))
     groups = padded.view(len(rows), -1, INT4_GROUP_SIZE)
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-    scales = ((high - low) / 15).clamp(min=2.0**-24).half()
+    scales = _divide(high - low, 15).clamp(min=2.0**-24).half()
     zero_points = (-low / scales).round().clamp(max=15)
     codes = (groups / scales[..., None]).round_().add_(zero_points[..., None]).clamp_(0, 15)
     values = join_nibbles(codes.to(torch.uint8).flatten(1)[:, : rows.shape[1]])

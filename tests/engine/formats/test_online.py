@@ -18,19 +18,20 @@ from tests.engine.driving import run
 from tests.engine.families.models import assert_matches, build_model, load_model
 from tests.engine.formats.writing import compress, scheme_of
 from tests.pooling.support import EMBEDDER, folder_of
-from tests.support.devices import on_each_device, relative_error
+from tests.support.devices import needs_gpu, on_each_device, relative_error
 from tests.support.tiny import write_tiny_model
 
 UP = "model.layers.0.mlp.up_proj"
 
 
-def opened(folder, scheme):
-    return Checkpoint.open(folder).with_settings(ModelConfig(model="m", quantize=scheme))
+def opened(folder, scheme, device=None):
+    return Checkpoint.open(folder).with_settings(ModelConfig(model="m", quantize=scheme), device)
 
 
-def rounded(folder, scheme):
+def rounded(folder, scheme, device=None):
     """The fp32 weights of each tensor that the setting takes, in the tensor's own shape."""
-    weights, stored = opened(folder, scheme).weights, load_file(folder / "model.safetensors")
+    weights = opened(folder, scheme, device).weights
+    stored = load_file(folder / "model.safetensors")
     found = {}
     for name, tensor in weights.tensors.items():
         if weights.is_packed(module := name.removesuffix(".weight")):
@@ -58,6 +59,15 @@ def test_it_rounds_as_well_as_compressed_tensors_does(scheme, preset, changes, t
     ours = rounded(tmp_path, scheme)[f"{UP}.weight"]
     assert not ours[0].any()
     assert relative_error(ours[1], plain[1]) < 0.05
+
+
+@needs_gpu
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
+def test_a_gpu_rounds_as_the_cpu_does(scheme, tmp_path):
+    build_model("phi3").save_pretrained(tmp_path)
+    on_gpu, on_cpu = rounded(tmp_path, scheme, torch.device("cuda")), rounded(tmp_path, scheme)
+    assert on_cpu
+    assert all(torch.equal(on_gpu[name], on_cpu[name]) for name in on_cpu)
 
 
 @on_each_device
