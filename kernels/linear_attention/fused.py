@@ -34,8 +34,11 @@ def linear_attention(
     is_few = not batch.num_prefills and num_tokens <= MAX_FUSED_GATE_TOKENS
     if isinstance(gates, GateProjection) and not is_few:
         gates = gates()
-    # Mamba2's keys and state are not normalized, and could overflow fp16.
-    inner = torch.bfloat16 if dtype == torch.float16 and not params.is_delta_rule else dtype
+    inner = dtype
+    if dtype == torch.float16 and not params.is_delta_rule:
+        # Mamba2's keys and state are not normalized, and could overflow fp16. TF32 is as precise,
+        # but its wider tiles do not fit in shared memory.
+        inner = torch.float32 if params.key_size <= 128 else torch.bfloat16
     mixed = projected.new_empty(num_tokens, params.value_width, dtype=inner)
     is_one_launch = params.is_delta_rule and order is None and not batch.num_prefills
     if batch.num_prefills:

@@ -74,7 +74,7 @@ def prefill(
         num_stages=1,
     )
     # Each stage holds a chunk's queries, keys, values and scores in shared memory.
-    num_stages = (3 if is_hopper() else 2) - (p.key_size > 128)
+    num_stages = (3 if is_hopper() else 2) - (p.key_size > 128 or output.itemsize > 2)
     _scan[(triton.cdiv(p.value_size, SCAN_VALUES), p.num_heads, batch.num_prefills)](
         output,
         CHANNELS=block_size(p.head_channels),

@@ -14,7 +14,7 @@ from tests.kernels.batches import noise
 from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch
 from tests.support.devices import HAS_GPU, needs_gpu, relative_error
 
-# The interpreter has no bf16, which Mamba2's kernels use inside, and is too slow for real sizes.
+# The interpreter has no bf16, and is too slow for real sizes.
 SMALL = LinearAttentionParams("gated_delta_net", 2, 4, 24, 20, 4, 1e-6)
 LAYERS = {
     "qwen3_5": (QWEN3_5, torch.float16),
@@ -50,8 +50,8 @@ each_layer = pytest.mark.parametrize(("params", "dtype"), LAYERS.values(), ids=L
 
 
 def tolerance(params, dtype):
-    is_widened = dtype == torch.float16 and not params.is_delta_rule
-    return TOLERANCES[torch.bfloat16 if is_widened else dtype]
+    """Mamba2's prefill has TF32 operands in float16, which a tensor core truncates."""
+    return TOLERANCES[dtype] * (2 if dtype == torch.float16 and not params.is_delta_rule else 1)
 
 
 @lru_cache(1)
