@@ -115,7 +115,8 @@ CASES = {
 def written(name, tmp_path):
     family, presets, respell, declared = CASES[name]
     schemes = {end: scheme_of(preset, **changes) for end, (preset, changes) in presets.items()}
-    build_model(family).save_pretrained(tmp_path / "model")
+    # With the usual seed, transformers' router meets a near tie in float16 early in the prompt.
+    build_model(family, seed=3 if name == "ModelOpt" else 0).save_pretrained(tmp_path / "model")
     compress_folder(tmp_path / "model", tmp_path / "twin", schemes, respell, declared)
     return tmp_path / "model", load_model(tmp_path / "twin")
 
