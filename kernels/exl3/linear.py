@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from exserve.kernels.activation import act_and_mul
+from exserve.kernels.exl3 import gemv
 from exserve.kernels.exl3.layout import BLOCK
 from exserve.kernels.exl3.matmul import dequantize, gemm, rotate
 from exserve.kernels.exl3.packing import pack
@@ -22,6 +23,7 @@ class Exl3Linear:
     def __init__(self, matrices: Sequence[Exl3Matrix], bias: Tensor | None) -> None:
         device, widths = matrices[0].trellis.device, [matrix.shape[1] for matrix in matrices]
         self._packed = pack(matrices, [None] if bias is None else bias.split(widths), device)
+        self._is_mul1 = all(matrix.codebook == "mul1" for matrix in matrices)
         # Padding at the end is never stored. That between two matrices is dropped afterwards.
         columns = torch.cat([torch.arange(len(each.svh)) < each.shape[1] for each in matrices])
         columns = columns.nonzero().flatten()
@@ -36,19 +38,24 @@ class Exl3Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) > MAX_FUSED_TOKENS:
             return self._without_padding(self._through_cublas(x)[None])
-        return self._multiply(rotate(x.contiguous(), self._packed), x.dtype)
+        return self._multiply(x.contiguous(), None, x.dtype)
 
     def after_activation(
         self, gate_up: Tensor, activation: Activation, dtype: torch.dtype
     ) -> Tensor:
         if gate_up.shape[1] > MAX_FUSED_TOKENS:
             return self(act_and_mul(gate_up, activation, dtype))
-        return self._multiply(rotate(gate_up, self._packed, activation), dtype)
+        return self._multiply(gate_up, activation, dtype)
 
-    def _multiply(self, rotated: Tensor, dtype: torch.dtype) -> Tensor:
-        packed = self._packed
-        tiling = choose_tiling(rotated.shape[1], packed.num_tiles, len(packed.panels))
-        return self._without_padding(gemm(rotated, packed, self._num_outputs, dtype, tiling))
+    def _multiply(self, x: Tensor, activation: Activation | None, dtype: torch.dtype) -> Tensor:
+        packed, num_tokens, sums = self._packed, x.shape[-2], None
+        if self._is_mul1 and num_tokens <= gemv.MAX_TOKENS:
+            sums = x.new_empty(
+                len(packed.suh), num_tokens, packed.num_tiles, 2, dtype=torch.float32
+            )
+        rotated = rotate(x, packed, activation, sums=sums)
+        tiling = choose_tiling(num_tokens, packed.num_tiles, len(packed.panels))
+        return self._without_padding(gemm(rotated, packed, self._num_outputs, dtype, tiling, sums))
 
     def _without_padding(self, partials: Tensor) -> Tensor:
         return partials if self._columns is None else partials.index_select(2, self._columns)

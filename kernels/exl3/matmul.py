@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from exserve.kernels.activation import activation_constants, load_activated
+from exserve.kernels.exl3 import gemv
 from exserve.kernels.exl3.layout import BLOCK
 from exserve.kernels.exl3.packing import UNIT_WORDS, PackedTrellis
 from exserve.kernels.exl3.tiles import (
@@ -32,6 +33,8 @@ from exserve.kernels.triton_utils import is_hopper, pdl_wait, saturate, store_sa
 _SPAN = 1024
 """The inputs that one program transforms."""
 _NORM = tl.constexpr(BLOCK**-0.5)
+HOPPER_EXTRA_STAGES = {16: 4, 32: 1, 64: 1, 128: 0}
+"""They leave a multiprocessor no room for a third program, which it would take under PDL."""
 
 
 def rotate(
@@ -40,12 +43,13 @@ def rotate(
     activation: Activation | None = None,
     expert_ids: Tensor | None = None,
     experts: range = range(1),
+    sums: Tensor | None = None,
 ) -> Tensor:
     """fp16 [sides, rows, padded inputs]: scaled, transformed, and in the GEMM's order.
 
     `suh` lies inside the transform, so matrices that share an input still need a copy each. With
     `expert_ids`, a row is a pair of a token and an expert. With an `activation`, `x` is the partial
-    sums of the rows' gate and up.
+    sums of the rows' gate and up. With `sums`, its bytes are as `gemv` wants them.
     """
     num_matrices, width = packed.suh.shape
     num_rows = x.shape[-2] if expert_ids is None else expert_ids.numel()
@@ -57,12 +61,13 @@ def rotate(
         packed.suh,
         expert_ids,
         rotated,
+        sums,
         experts.start,
         len(experts),
         packed.num_inputs,
         width,
         span,
-        tensor_core_run(),
+        tensor_core_run() if sums is None else gemv.RUN,
         *(activation_constants(activation) if activation else (None, None, None)),
         num_warps=max(span // 256, 1),
         launch_pdl=is_hopper(),
@@ -77,6 +82,7 @@ def _rotate(
     suh: tl.tensor,
     expert_ids: tl.tensor,
     rotated: tl.tensor,
+    sums: tl.tensor,
     FIRST: tl.constexpr,
     EXPERTS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -105,21 +111,36 @@ def _rotate(
         else:
             values = load_activated(x, columns, inside, length, SIZE, ACTIVATION, ALPHA, LIMIT)
         blocks = (values.to(tl.float32) * scales.to(tl.float32)).reshape(SPAN // 128, 128)
-        blocks = in_column_order(saturate(hadamard(blocks, 128), tl.float16), RUN)
-        rotated += (side * tl.num_programs(0) + row).to(tl.int64) * WIDTH
-        tl.store(rotated + columns, blocks.reshape(SPAN), columns < WIDTH)
+        blocks = hadamard(blocks, 128)
+        place = (side * tl.num_programs(0) + row).to(tl.int64)
+        rotated += place * WIDTH
+        if sums is None:
+            blocks = in_column_order(saturate(blocks, tl.float16), RUN)
+            tl.store(rotated + columns, blocks.reshape(SPAN), columns < WIDTH)
+        else:
+            digits, first = rotated.to(tl.pointer_type(tl.int8)), tl.program_id(1) * (SPAN // 128)
+            sums += place * (WIDTH // 64)
+            gemv.store_fixed_point(in_column_order(blocks, RUN), digits, sums, first, WIDTH)
 
 
 def gemm(
-    rotated: Tensor, packed: PackedTrellis, num_outputs: int, dtype: torch.dtype, tiling: Tiling
+    rotated: Tensor,
+    packed: PackedTrellis,
+    num_outputs: int,
+    dtype: torch.dtype,
+    tiling: Tiling,
+    sums: Tensor | None = None,
 ) -> Tensor:
     """[splits, tokens, the first outputs]. Split-K uses no atomics, so a run repeats exactly."""
     num_tokens = rotated.shape[1]
     # fp32 costs few tokens nothing, and spares them a second kernel to compile.
     dtype = torch.float32 if tiling.num_splits > 1 or num_tokens <= 32 else dtype
     partials = rotated.new_empty(tiling.num_splits, num_tokens, num_outputs, dtype=dtype)
+    # A group of `gemv` takes about the shared memory that 16 tokens do.
+    num_groups = None if sums is None else triton.cdiv(num_tokens, gemv.GROUP.value)
     _trellis_gemm[(triton.cdiv(num_tokens, tiling.tokens), len(packed.panels), tiling.num_splits)](
         rotated,
+        sums,
         packed.words,
         packed.panels,
         packed.svh,
@@ -132,6 +153,8 @@ def gemm(
         tensor_core_run(),
         tiling.tokens,
         program_shared_bytes(),
+        HOPPER_EXTRA_STAGES[tiling.tokens * (num_groups or 1)] if is_hopper() else 0,
+        num_groups,
         launch_pdl=is_hopper(),
     )
     return partials
@@ -140,6 +163,7 @@ def gemm(
 @triton.jit(do_not_specialize=["num_tokens", "num_tiles"])
 def _trellis_gemm(
     x: tl.tensor,
+    sums: tl.tensor,
     words: tl.tensor,
     panels: tl.tensor,
     svh: tl.tensor,
@@ -152,15 +176,51 @@ def _trellis_gemm(
     RUN: tl.constexpr,
     TOKENS: tl.constexpr,
     SHARED_BYTES: tl.constexpr,
+    EXTRA_STAGES: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     panel, split = tl.program_id(1), tl.program_id(2)
     start, kind, matrix = load_panel(words, panels, panel)
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
-    x += (matrix * num_tokens + tokens) * num_tiles * 128
+    x += matrix * num_tokens * num_tiles * 128
     pdl_wait()
-    total = multiply_panel(
-        start, kind, svh, bias, panel, x, tokens < num_tokens, num_tiles, KINDS, RUN, SHARED_BYTES
-    )
+    if sums is None:
+        x += tokens * num_tiles * 128
+        total = multiply_panel(
+            start,
+            kind,
+            svh,
+            bias,
+            panel,
+            x,
+            tokens < num_tokens,
+            num_tiles,
+            KINDS,
+            RUN,
+            SHARED_BYTES,
+            EXTRA_STAGES,
+        )
+    else:
+        sums += matrix * num_tokens * num_tiles * 2
+        first, last, scales = _begin_panel(svh, panel, num_tiles)
+        total = tl.zeros((128, TOKENS), tl.float32)
+        for index in tl.static_range(num_kinds(KINDS)):
+            if kind == nth_kind(KINDS, index):
+                total = gemv.accumulate(
+                    start,
+                    x,
+                    sums,
+                    num_tokens,
+                    num_tiles,
+                    first,
+                    last,
+                    nth_kind(KINDS, index),
+                    GROUPS,
+                    _num_stages(
+                        nth_kind(KINDS, index), TOKENS * GROUPS, SHARED_BYTES, EXTRA_STAGES
+                    ),
+                )
+        total = _end_panel(total, scales, bias, panel, RUN)
     outputs = panel * 128 + tl.arange(0, 128)[:, None]
     partials += (split * num_tokens + tokens) * num_outputs + outputs
     store_saturated(partials, total, (tokens < num_tokens) & (outputs < num_outputs))
@@ -174,10 +234,10 @@ def load_panel(words: tl.tensor, panels: tl.tensor, panel: tl.tensor) -> tl.tupl
 
 
 @triton.constexpr_function
-def _num_stages(kind: int, tokens: int, shared_bytes: int) -> int:
+def _num_stages(kind: int, tokens: int, shared_bytes: int, num_extra: int) -> int:
     """All stages but one hold a tile's words and inputs in shared memory."""
     stage_bytes = 4 * (kind % 17 + 1) * UNIT_WORDS + 2 * tokens * BLOCK
-    return min(NUM_STAGES[tokens], 1 + shared_bytes // stage_bytes)
+    return min(NUM_STAGES[tokens] + num_extra, 1 + shared_bytes // stage_bytes)
 
 
 @triton.jit
@@ -193,26 +253,49 @@ def multiply_panel(
     KINDS: tl.constexpr,
     RUN: tl.constexpr,
     SHARED_BYTES: tl.constexpr,
+    EXTRA_STAGES: tl.constexpr = 0,
 ) -> tl.tensor:
     """fp32 [128, tokens]: the part of the result that the grid's last axis names.
 
     The weights are the tensor core's left operand, the only one that it takes from registers.
     """
     TOKENS: tl.constexpr = x.shape[1]
-    split, indices = tl.program_id(2), tl.arange(0, 128)
-    first = split * num_tiles // tl.num_programs(2)
-    last = (split + 1) * num_tiles // tl.num_programs(2)
-    scales = tl.load(svh + panel * 128 + indices[:, None]).to(tl.float32) * _NORM
-    x += indices[:, None]
+    first, last, scales = _begin_panel(svh, panel, num_tiles)
+    x += tl.arange(0, 128)[:, None]
     total = tl.zeros((128, TOKENS), tl.float32)
     for index in tl.static_range(num_kinds(KINDS)):
         if kind == nth_kind(KINDS, index):
             total = _accumulate(
-                total, start, x, is_token, first, last, nth_kind(KINDS, index), RUN, SHARED_BYTES
+                total,
+                start,
+                x,
+                is_token,
+                first,
+                last,
+                nth_kind(KINDS, index),
+                RUN,
+                _num_stages(nth_kind(KINDS, index), TOKENS, SHARED_BYTES, EXTRA_STAGES),
             )
+    return _end_panel(total, scales, bias, panel, RUN)
+
+
+@triton.jit
+def _begin_panel(svh: tl.tensor, panel: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
+    """The ends of this split's tiles, and the outputs' scales."""
+    first = tl.program_id(2) * num_tiles // tl.num_programs(2)
+    last = (tl.program_id(2) + 1) * num_tiles // tl.num_programs(2)
+    scales = tl.load(svh + panel * 128 + tl.arange(0, 128)[:, None])
+    return first, last, scales.to(tl.float32) * _NORM
+
+
+@triton.jit
+def _end_panel(
+    total: tl.tensor, scales: tl.tensor, bias: tl.tensor, panel: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
     total = in_output_order(hadamard_dot(saturate(total, tl.float16), RUN)) * scales
     if bias is not None:
-        total += tl.where(split == 0, tl.load(bias + panel * 128 + indices[:, None]), 0.0)
+        own = tl.load(bias + panel * 128 + tl.arange(0, 128)[:, None])
+        total += tl.where(tl.program_id(2) == 0, own, 0.0)
     return total
 
 
@@ -226,10 +309,10 @@ def _accumulate(
     last: tl.tensor,
     KIND: tl.constexpr,
     RUN: tl.constexpr,
-    SHARED_BYTES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     words = start + first * (quarter_words(KIND) * UNIT)
-    for tile in tl.range(first, last, num_stages=_num_stages(KIND, x.shape[1], SHARED_BYTES)):
+    for tile in tl.range(first, last, num_stages=STAGES):
         weights = decode_tile(words, KIND, RUN)
         words += quarter_words(KIND) * UNIT
         total = _materialize(tl.dot(weights, tl.load(x + tile * 128, is_token, 0.0), total))

@@ -59,8 +59,8 @@ def _addend(kind: int) -> int:
 
 
 @triton.jit
-def decode_tile(words: tl.tensor, KIND: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """fp16 [128 outputs, 128 inputs] of Q, each in an order of its own."""
+def load_stream(words: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """A tile's words for each thread and ring, from the one before its quarter on."""
     COUNT: tl.constexpr = quarter_words(KIND)
     WIDE: tl.constexpr = 2 - COUNT % 2
     # A quarter's first states begin in the last word of the quarter before it.
@@ -75,7 +75,13 @@ def decode_tile(words: tl.tensor, KIND: tl.constexpr, RUN: tl.constexpr) -> tl.t
             stream += (first, second)
         else:
             stream += (plane.reshape(128, 2),)
-    values = _halves(_decode_pairs(stream, KIND, 0, 1))
+    return stream
+
+
+@triton.jit
+def decode_tile(words: tl.tensor, KIND: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """fp16 [128 outputs, 128 inputs] of Q, each in an order of its own."""
+    values = _halves(_decode_pairs(load_stream(words, KIND), KIND, 0, 1))
     # From (warp, lane / 4, lane % 4, ring, c0, t, h, g and e) to a tensor core's order.
     values = values.reshape(4, 8, 4, 2, 2, 4, 2, 4).permute(4, 0, 6, 1, 2, 3, 5, 7)
     return values.reshape(128, 4, 32 // RUN, RUN).permute(0, 2, 1, 3).reshape(128, 128)
@@ -138,7 +144,7 @@ def _decode_pairs(
 ) -> tl.tensor:
     """Every STEP-th pair of positions from FIRST on, along new last axes."""
     if STEP == 32:
-        low, high = _hash(stream, KIND, 2 * FIRST), _hash(stream, KIND, 2 * FIRST + 1)
+        low, high = hash_state(stream, KIND, 2 * FIRST), hash_state(stream, KIND, 2 * FIRST + 1)
         pairs = _sum_bytes(low, high) if _is_mul1(KIND) else _sum_halves(low, high)
     else:
         pairs = tl.join(
@@ -149,7 +155,7 @@ def _decode_pairs(
 
 
 @triton.jit
-def _hash(stream: tl.tuple, KIND: tl.constexpr, POSITION: tl.constexpr) -> tl.tensor:
+def hash_state(stream: tl.tuple, KIND: tl.constexpr, POSITION: tl.constexpr) -> tl.tensor:
     END: tl.constexpr = (POSITION + 1) * quarter_words(KIND) // 2
     INDEX: tl.constexpr = (END + 31) // 32
     SHIFT: tl.constexpr = 32 * INDEX - END

@@ -78,6 +78,17 @@ def test_a_fused_linear_with_mixed_rates_and_padding(num_tokens, dtype, device):
     assert relative_error(partials.float().sum(0), exact(x)) < ERRORS[dtype]
 
 
+@pytest.mark.parametrize("num_tokens", [1, 4, 5, 8] if HAS_GPU else [5])
+def test_a_few_tokens_of_mul1_lose_nothing_on_int8_tensor_cores(num_tokens, device):
+    multiply, exact = fused((100, 28), 200, [("mul1", 2.5), ("mul1", 6)], torch.float16, device)
+    x = noise(num_tokens, 200, device=device, seed=1)
+    x[0, 3], x[-1, 128:] = 3000, 0
+    for found, expected in zip(multiply(x).float().sum(0), exact(x), strict=True):
+        assert relative_error(found, expected) < 1e-3
+    x[0, 0] = torch.nan
+    assert multiply(x).sum(0).isnan().all(1).tolist() == [True] + [False] * (num_tokens - 1)
+
+
 def test_hoppers_order_of_inputs_and_several_programs_of_tokens(device, monkeypatch):
     monkeypatch.setattr(matmul, "tensor_core_run", lambda: 2)
     monkeypatch.setattr("exserve.kernels.gemm.matmul.num_multiprocessors", lambda: 1)
