@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,8 +15,12 @@ from exserve.cli.console import (
     print_error,
     tolerate_any_text,
 )
+from exserve.cli.flags import APP, MODEL, PRECISION, REQUESTS, SERVER, option, with_flags
 from exserve.errors import ExserveError
 from exserve.naming import API_KEY_VARIABLE
+
+if TYPE_CHECKING:
+    from exserve.cli.settings import Flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -31,42 +35,13 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str, text: str, default: str | bool = True, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=default, **limits)
-
-
 _TARGET = typer.Argument(
     metavar="MODEL|CONFIG.yaml",
     help="A folder, a hub id with an optional @revision, or a Serve config file.",
 )
-# Settings arrive as text, so that their schema reads a flag just as it reads a file.
-CacheTokens = Annotated[str | None, _option("N", "Each replica's cache.", "from free memory")]
-CacheBits = Annotated[str | None, _option("4|8", "Quantize the cache, to hold more.", "off")]
-HostCache = Annotated[str | None, _option("SIZE", "Host memory for evicted pages: 32GiB.", "off")]
-Quantize = Annotated[
-    str | None, _option("fp8|int8|int4", "Quantize plain weights as they load.", "off")
-]
-Dtype = Annotated[str | None, _option("TYPE", "float32, float16 or bfloat16.", "auto")]
-MaxSeqLen = Annotated[str | None, _option("N", "The longest context.", "the model's")]
-GpusPerReplica = Annotated[str | None, _option("N", "Split the layers over several GPUs.", "1")]
-TensorParallel = Annotated[str | None, _option("N", "Shard every layer over N GPUs.", "1")]
-Adapters = Annotated[
-    list[str] | None, _option("NAME=PATH", "A LoRA adapter to serve too. Repeat it for more.")
-]
-MaxLoras = Annotated[str | None, _option("N", "Adapters on the device at once.", "up to 8")]
-MaxLoraRank = Annotated[str | None, _option("N", "An adapter's highest rank.", "the adapters'")]
-ChatTemplate = Annotated[str | None, _option("FILE", "A Jinja file, or Jinja text.", "the model's")]
-GenerationConfig = Annotated[
-    str | None, _option("on|off", "Take sampling defaults from generation_config.json.", "on")
-]
-Vision = Annotated[str | None, _option("on|off", "Load the vision tower, and take images.", "on")]
-MediaDomains = Annotated[
-    str | None, _option("HOST,...", "Fetch images by URL from these hosts.", "none")
-]
-
 Url = Annotated[str, typer.Argument(metavar="URL", help="With or without http:// and /v1.")]
-Key = Annotated[str | None, _option("K", "The server's key.", envvar=API_KEY_VARIABLE)]
-Model = Annotated[str | None, _option("N", "The served name.", "the only one")]
+Key = Annotated[str | None, option("K", "The server's key.", envvar=API_KEY_VARIABLE)]
+Model = Annotated[str | None, option("N", "The served name.", "the only one")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -94,79 +69,34 @@ def describe(
 
 
 @app.command()
+@with_flags(SERVER | APP | MODEL | REQUESTS)
 def serve(
+    flags: "Flags",
     model: Annotated[str, _TARGET] = DEFAULT_MODEL,
-    name: Annotated[str | None, _option("N", "The name that clients ask for.", "MODEL")] = None,
-    host: Annotated[str | None, _option("H", "The address to listen on.", "127.0.0.1")] = None,
-    port: Annotated[str | None, _option("P", "The HTTP port.", "8000")] = None,
-    replicas: Annotated[str | None, _option("N", "Replicas of each model.", "1")] = None,
-    ingress_replicas: Annotated[str | None, _option("N", "HTTP replicas.", "2")] = None,
-    cache_tokens: CacheTokens = None,
-    max_seq_len: MaxSeqLen = None,
-    api_key: Annotated[
-        str | None, _option("K", "The key that HTTP clients need.", envvar=API_KEY_VARIABLE)
-    ] = None,
     address: Annotated[
-        str | None, _option("RAY_ADDRESS", "Deploy to this Ray cluster.", "a private Ray")
+        str | None, option("RAY_ADDRESS", "Deploy to this Ray cluster.", "a private Ray")
     ] = None,
-    app_name: Annotated[str | None, _option("A", "The Serve application.", "exserve")] = None,
     detach: Annotated[
         bool,
         typer.Option("--detach", help="With --address: deploy or update, and leave it running."),
     ] = False,
-    cache_bits: CacheBits = None,
-    host_cache: HostCache = None,
-    gpus_per_replica: GpusPerReplica = None,
-    tensor_parallel: TensorParallel = None,
-    adapter: Adapters = None,
-    max_loras: MaxLoras = None,
-    max_lora_rank: MaxLoraRank = None,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Print Ray's log, and keep no log file.")
-    ] = False,
-    chat_template: ChatTemplate = None,
-    generation_config: GenerationConfig = None,
     reload: Annotated[
         bool, typer.Option("--reload", help="Watch the config file, and apply each edit.")
     ] = False,
-    quantize: Quantize = None,
-    dtype: Dtype = None,
-    vision: Vision = None,
-    allowed_media_domains: MediaDomains = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print Ray's log, and keep no log file.")
+    ] = False,
 ) -> None:
     """Serve models over HTTP until interrupted. Flags override a config file."""
     from exserve.cli.serve import run
-    from exserve.cli.settings import Flags
 
-    flags = Flags(
-        name=name,
-        host=host,
-        port=port,
-        replicas=replicas,
-        ingress_replicas=ingress_replicas,
-        cache_tokens=cache_tokens,
-        max_seq_len=max_seq_len,
-        api_key=api_key,
-        app_name=app_name,
-        cache_bits=cache_bits,
-        host_cache=host_cache,
-        quantize=quantize,
-        gpus_per_replica=gpus_per_replica,
-        tensor_parallel=tensor_parallel,
-        adapter=adapter,
-        max_loras=max_loras,
-        max_lora_rank=max_lora_rank,
-        chat_template=chat_template,
-        generation_config=generation_config,
-        dtype=dtype,
-        vision=vision,
-        allowed_media_domains=allowed_media_domains,
-    )
     run(model, flags, address, detach=detach, verbose=verbose, reload=reload)
 
 
 @app.command()
+@with_flags(APP | MODEL | REQUESTS)
 def batch(
+    flags: "Flags",
     model: Annotated[
         str,
         typer.Argument(metavar="MODEL", help="As for serve; with --address, a served name."),
@@ -174,51 +104,16 @@ def batch(
     source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="In OpenAI's batch format.")],
     target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="A row for each request.")],
     address: Annotated[
-        str | None, _option("RAY_ADDRESS", "Use the model on this cluster.", "in this process")
+        str | None, option("RAY_ADDRESS", "Use the model on this cluster.", "in this process")
     ] = None,
-    app_name: Annotated[str | None, _option("A", "The Serve application.", "exserve")] = None,
     concurrency: Annotated[
-        int | None, _option("N", "Requests that are open at once.", "to fill the batch", min=1)
+        int | None, option("N", "Requests that are open at once.", "to fill the batch", min=1)
     ] = None,
-    cache_tokens: CacheTokens = None,
-    cache_bits: CacheBits = None,
-    host_cache: HostCache = None,
-    max_seq_len: MaxSeqLen = None,
-    gpus_per_replica: GpusPerReplica = None,
-    tensor_parallel: TensorParallel = None,
-    adapter: Adapters = None,
-    max_loras: MaxLoras = None,
-    max_lora_rank: MaxLoraRank = None,
-    chat_template: ChatTemplate = None,
-    generation_config: GenerationConfig = None,
-    quantize: Quantize = None,
-    dtype: Dtype = None,
-    vision: Vision = None,
-    allowed_media_domains: MediaDomains = None,
 ) -> None:
     """Answer a file of requests. After an interruption, the same command resumes."""
     with _handle_errors():
         from exserve.cli.batch import batch
-        from exserve.cli.settings import Flags
 
-        flags = Flags(
-            app_name=app_name,
-            cache_tokens=cache_tokens,
-            cache_bits=cache_bits,
-            host_cache=host_cache,
-            quantize=quantize,
-            max_seq_len=max_seq_len,
-            gpus_per_replica=gpus_per_replica,
-            tensor_parallel=tensor_parallel,
-            adapter=adapter,
-            max_loras=max_loras,
-            max_lora_rank=max_lora_rank,
-            chat_template=chat_template,
-            generation_config=generation_config,
-            dtype=dtype,
-            vision=vision,
-            allowed_media_domains=allowed_media_domains,
-        )
         batch(model, source, target, flags, address, concurrency)
 
 
@@ -226,23 +121,17 @@ def batch(
 def chat(
     url: Url = DEFAULT_URL,
     model: Model = None,
-    system: Annotated[str | None, _option("TEXT", "The system prompt.")] = None,
-    temperature: Annotated[
-        float | None, _option("T", "0 always takes the likeliest token.")
-    ] = None,
-    top_p: Annotated[
-        float | None, _option("P", "Keep the likeliest tokens up to this sum.")
-    ] = None,
-    top_k: Annotated[int | None, _option("K", "Keep this many of the likeliest tokens.")] = None,
-    min_p: Annotated[
-        float | None, _option("P", "Drop tokens below this share of the best.")
-    ] = None,
-    repetition_penalty: Annotated[float | None, _option("R", "Above 1, repeat less.")] = None,
-    max_tokens: Annotated[int | None, _option("N", "The longest reply.")] = None,
-    seed: Annotated[int | None, _option("N", "Makes the replies repeatable.")] = None,
+    system: Annotated[str | None, option("TEXT", "The system prompt.")] = None,
+    temperature: Annotated[float | None, option("T", "0 always takes the likeliest token.")] = None,
+    top_p: Annotated[float | None, option("P", "Keep the likeliest tokens up to this sum.")] = None,
+    top_k: Annotated[int | None, option("K", "Keep this many of the likeliest tokens.")] = None,
+    min_p: Annotated[float | None, option("P", "Drop tokens below this share of the best.")] = None,
+    repetition_penalty: Annotated[float | None, option("R", "Above 1, repeat less.")] = None,
+    max_tokens: Annotated[int | None, option("N", "The longest reply.")] = None,
+    seed: Annotated[int | None, option("N", "Makes the replies repeatable.")] = None,
     api_key: Key = None,
     image: Annotated[
-        list[str] | None, _option("FILE|URL", "Attach to the first message. Repeat it for more.")
+        list[str] | None, option("FILE|URL", "Attach to the first message. Repeat it for more.")
     ] = None,
 ) -> None:
     """Chat with a running server. Piped input is one message, and gets one reply."""
@@ -280,20 +169,18 @@ def status(url: Url = DEFAULT_URL, as_json: Json = False, api_key: Key = None) -
 def bench(
     url: Url = DEFAULT_URL,
     model: Model = None,
-    concurrency: Annotated[str, _option("N,N", "How many clients send at once.")] = "1,4,16",
+    concurrency: Annotated[str, option("N,N", "How many clients send at once.")] = "1,4,16",
     requests: Annotated[
-        int | None, _option("N", "Requests at each concurrency.", "4 a client, 8 at least")
+        int | None, option("N", "Requests at each concurrency.", "4 a client, 8 at least")
     ] = None,
-    prompt_tokens: Annotated[
-        int, _option("N", "A prompt's rough length.", min=16, max=2**22)
-    ] = 256,
-    max_tokens: Annotated[int, _option("N", "A reply's length.", min=1)] = 128,
+    prompt_tokens: Annotated[int, option("N", "A prompt's rough length.", min=16, max=2**22)] = 256,
+    max_tokens: Annotated[int, option("N", "A reply's length.", min=1)] = 128,
     completions: Annotated[
         bool, typer.Option("--completions", help="Use /completions, as a base model needs.")
     ] = False,
-    timeout: Annotated[int, _option("S", "A request fails after this much silence.", min=1)] = 300,
-    json: Annotated[Path | None, _option("FILE", "Write the figures here; - is stdout.")] = None,
-    plot: Annotated[Path | None, _option("FILE", "Draw them, as .png, .svg or .pdf.")] = None,
+    timeout: Annotated[int, option("S", "A request fails after this much silence.", min=1)] = 300,
+    json: Annotated[Path | None, option("FILE", "Write the figures here; - is stdout.")] = None,
+    plot: Annotated[Path | None, option("FILE", "Draw them, as .png, .svg or .pdf.")] = None,
     api_key: Key = None,
 ) -> None:
     """Measure any OpenAI-compatible server.
@@ -313,17 +200,16 @@ def bench(
 
 
 @app.command()
+@with_flags(PRECISION)
 def quality(
+    flags: "Flags",
     model: Annotated[str, _TARGET],
     reference: Annotated[
-        str | None, _option("MODEL", "What to compare it with.", "MODEL without its settings")
+        str | None, option("MODEL", "What to compare it with.", "MODEL without its settings")
     ] = None,
-    text: Annotated[Path | None, _option("FILE", "The text to predict.", "a short sample")] = None,
-    max_tokens: Annotated[int, _option("N", "How much of it.", min=2, max=2**22)] = 8192,
-    passage_tokens: Annotated[int, _option("N", "The context of each passage.", min=2)] = 1024,
-    quantize: Quantize = None,
-    cache_bits: CacheBits = None,
-    dtype: Dtype = None,
+    text: Annotated[Path | None, option("FILE", "The text to predict.", "a short sample")] = None,
+    max_tokens: Annotated[int, option("N", "How much of it.", min=2, max=2**22)] = 8192,
+    passage_tokens: Annotated[int, option("N", "The context of each passage.", min=2)] = 1024,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, KL divergence and top-token agreement against a reference.
@@ -332,28 +218,16 @@ def quality(
     """
     with _handle_errors():
         from exserve.cli.quality import quality
-        from exserve.cli.settings import Flags
 
-        flags = Flags(quantize=quantize, cache_bits=cache_bits, dtype=dtype)
         quality(model, reference, flags, text, max_tokens, passage_tokens, as_json=as_json)
 
 
 @app.command()
+@with_flags(MODEL)
 def doctor(
+    flags: "Flags",
     model: Annotated[str | None, _TARGET] = None,
-    cache_tokens: CacheTokens = None,
-    cache_bits: CacheBits = None,
-    host_cache: HostCache = None,
-    max_seq_len: MaxSeqLen = None,
-    gpus_per_replica: GpusPerReplica = None,
-    tensor_parallel: TensorParallel = None,
-    adapter: Adapters = None,
-    max_loras: MaxLoras = None,
-    max_lora_rank: MaxLoraRank = None,
     as_json: Json = False,
-    chat_template: ChatTemplate = None,
-    quantize: Quantize = None,
-    vision: Vision = None,
 ) -> None:
     """Check this machine, and whether a model fits. The model is not loaded or downloaded.
 
@@ -361,22 +235,7 @@ def doctor(
     """
     with _handle_errors():
         from exserve.cli.doctor.command import examine
-        from exserve.cli.settings import Flags
 
-        flags = Flags(
-            cache_tokens=cache_tokens,
-            cache_bits=cache_bits,
-            host_cache=host_cache,
-            quantize=quantize,
-            max_seq_len=max_seq_len,
-            gpus_per_replica=gpus_per_replica,
-            tensor_parallel=tensor_parallel,
-            adapter=adapter,
-            max_loras=max_loras,
-            max_lora_rank=max_lora_rank,
-            chat_template=chat_template,
-            vision=vision,
-        )
         if not examine(model, flags, as_json=as_json):
             raise typer.Exit(UNHEALTHY)
 

@@ -120,6 +120,8 @@ class Flags:
     vision: bool | str | None = None
     allowed_media_domains: str | None = None
     tensor_parallel: int | str | None = None
+    activation_bits: int | str | None = None
+    deterministic: bool | None = None
 
     def override(self, settings: Settings) -> Settings:
         flags = {field: field for field in vars(self) if field in ModelConfig.model_fields}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from exserve.cli.settings import Flags
+from exserve.cli.settings import Flags, read_one_model
 from tests.cli.commands import ROOT
 from tests.cli.foreign import exserve
 from tests.cli.test_project import PROJECT
@@ -51,6 +51,22 @@ def flags_of(name):
 
 def test_serve_has_every_flag():
     assert {f"--{name.replace('_', '-')}" for name in Flags.__annotations__} <= flags_of("serve")
+
+
+@pytest.mark.parametrize(
+    ("switch", "value"), [("--deterministic", True), ("--no-deterministic", False), (None, None)]
+)
+def test_flags_reach_the_model_and_the_command_that_doctor_suggests(monkeypatch, switch, value):
+    from exserve.cli.doctor import command
+    from exserve.cli.main import app
+
+    given, words = [], ["m", "--activation-bits=8", *filter(None, [switch])]
+    monkeypatch.setattr(command, "examine", lambda _, flags, as_json: not given.append(flags))
+    app(["doctor", *words], standalone_mode=False)
+    assert given == [Flags(activation_bits="8", deterministic=value)]
+    config = read_one_model("org/m", given[0])
+    assert (config.activation_bits, config.deterministic) == (8, bool(value))
+    assert command._serve_command("m", given[0]).split() == ["exserve", "serve", *words]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

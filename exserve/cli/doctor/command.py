@@ -77,8 +77,14 @@ def _serve_command(target: str, flags: Flags) -> str:
     """The command to which a finding appends flags. A later flag overrides an earlier one."""
     given = [(name, value) for name, value in asdict(flags).items() if name != "adapter"]
     given += [("adapter", pair) for pair in flags.adapter or ()]
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in given if value is not None]
+    words = [_spell(name.replace("_", "-"), value) for name, value in given if value is not None]
     return shlex.join(["exserve", "serve", target, *words])
+
+
+def _spell(flag: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={value}"
 
 
 def _print(findings: Sequence[Finding]) -> None:
