@@ -238,13 +238,17 @@ def _inline_headers(codes: Tensor, units: Tensor, group_blocks: int) -> Tensor:
 
 def _planes(levels: Tensor, bits: int) -> Tensor:
     """[panels, tiles, 128, 128] of levels to [panels, tiles, words]."""
-    values = (levels.int() + 2 ** (bits - 1)).unflatten(2, (4, BLOCK // 2, 2))
-    halves = [torch.zeros_like(values[:, :, :, 0]) for _ in range(bits)]
-    for pair, value in enumerate(values.unbind(3)):
-        index, offset = divmod(pair * bits, 16)
-        halves[index] |= value << offset & 0xFFFF
-        if offset + bits > 16:
-            halves[index + 1] |= value >> 16 - offset
-    planes = torch.stack([half[..., 0, :] | half[..., 1, :] << 16 for half in halves], dim=2)
+    values = (
+        levels.to(torch.int32, copy=True).add_(2 ** (bits - 1)).unflatten(2, (4, BLOCK // 2, 2))
+    )
+    starts = torch.arange(0, BLOCK // 2 * bits, bits, dtype=torch.int32, device=levels.device)
+    indices = starts // 16
+    values <<= (starts % 16)[:, None, None]
+    # Fields share no bit, so their sum joins them. A sum's bits past 16 belong to the next half.
+    sums = values.new_zeros(*values.shape[:3], bits, *values.shape[4:])
+    sums.index_add_(3, indices, values)
+    halves = sums & 0xFFFF
+    halves[:, :, :, 1:] |= sums[:, :, :, :-1] >> 16
+    planes = (halves[..., 0, :] | halves[..., 1, :] << 16).transpose(2, 3)
     # From (block, output) to (output / 4, block, output % 4), so that a thread's are together.
     return torch.unflatten(planes, 4, (TILE // 4, 4)).transpose(3, 4).flatten(2)
