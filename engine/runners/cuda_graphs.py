@@ -1,13 +1,16 @@
 """Short steps as CUDA graphs: one replay in place of hundreds of launches."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 from exserve.engine.layers.base import ForwardBatch
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
+
+_T = TypeVar("_T")
 
 DECODE_SIZES = (1, 2, 3, 4, 8, 12, 16, 24)
 MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512)
@@ -33,33 +36,57 @@ def graph_shapes(
     return shapes
 
 
-class CudaGraphs:
+class GraphPool:
+    """Captures graphs that share their memory, so a replay may overwrite any other's result.
+
+    Unlike `torch.cuda.graph`, it empties the allocator's cache once and not for every graph.
+    """
+
+    def __init__(self) -> None:
+        self._handle = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._is_empty = True
+
+    def capture(self, launch: Callable[[], _T]) -> tuple[Callable[[], None], _T]:
+        """Returns the replay, and the result that it overwrites. Capture the largest first."""
+        launch()  # Compiling and tuning cannot be captured.
+        torch.cuda.synchronize()
+        if self._is_empty:
+            torch.cuda.empty_cache()
+            self._is_empty = False
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._handle)
+            try:
+                return graph.replay, launch()
+            finally:
+                graph.capture_end()
+
+
+class CudaGraphs(Generic[_T]):
     """The forward pass, captured at a range of shapes."""
 
     def __init__(
         self,
-        forward: Callable[[ForwardBatch], Tensor],
+        forward: Callable[[ForwardBatch], _T],
         inputs: InputBatch,
         shapes: Sequence[BatchShape],
     ) -> None:
         self._shapes = shapes
-        self._graphs: dict[BatchShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._replays: dict[BatchShape, Callable[[], None]] = {}
+        self.results: dict[BatchShape, _T] = {}
         if not shapes:
             return
-        pool = torch.cuda.graph_pool_handle()
-        for shape in sorted(shapes, reverse=True):  # The others fit in the largest one's memory.
-            batch = inputs.write([], shape)
-            forward(batch)  # Compiling and tuning cannot be captured.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool):
-                self._graphs[shape] = graph, forward(batch)
+        self.pool = GraphPool()
+        for shape in sorted(shapes, reverse=True):
+            launch = partial(forward, inputs.write([], shape))
+            self._replays[shape], self.results[shape] = self.pool.capture(launch)
 
     def fit(self, needed: BatchShape) -> BatchShape | None:
         """The smallest captured shape that holds a batch, if any does."""
         return next((shape for shape in self._shapes if shape.holds(needed)), None)
 
-    def replay(self, shape: BatchShape) -> Tensor:
+    def replay(self, shape: BatchShape) -> _T:
         """Run on the inputs last written in this shape. The next replay overwrites the result."""
-        graph, hidden = self._graphs[shape]
-        graph.replay()
-        return hidden
+        self._replays[shape]()
+        return self.results[shape]

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache
 from itertools import accumulate, product
 from typing import Any
 
@@ -14,7 +14,9 @@ from torch import Tensor
 from exserve.engine.checkpoint.adapter import LoraAdapter
 from exserve.engine.kv_cache.manager import KVCacheManager
 from exserve.engine.kv_cache.storage import LayerCache
+from exserve.engine.layers.base import ForwardBatch
 from exserve.engine.models.base import Model
+from exserve.engine.models.decoder import Decoder
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.runners.base import EngineLimits, Runner, RunnerOutput, SamplingMetadata
 from exserve.engine.runners.cuda_graphs import CudaGraphs, graph_shapes
@@ -22,8 +24,16 @@ from exserve.engine.runners.host_cache import HostCache
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
 from exserve.engine.runners.transfer import download, mark, upload
 from exserve.engine.sampling.params import SamplingParams
-from exserve.engine.sampling.sampler import MAX_LOGPROB_ROWS, PendingLogprobs, PendingSamples
+from exserve.engine.sampling.sampler import (
+    MAX_LOGPROB_ROWS,
+    PendingLogprobs,
+    PendingSamples,
+    SamplerGraph,
+)
 from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
+
+MAX_GRAPH_HEAD_ROWS = 32
+"""Each graph keeps its own logits, and a larger step's launches hide behind the device's work."""
 
 
 class ModelRunner:
@@ -44,10 +54,17 @@ class ModelRunner:
         self._inputs = InputBatch(limits, model.cache_layout.kernel_pages, device)
         shapes = graph_shapes(limits, backend.captures_prefills, bool(model.loras))
         shapes = [shape for shape in shapes if model.wants_graph(shape.num_tokens)]
-        self._graphs = CudaGraphs(partial(model, cache=self._cache.layers), self._inputs, shapes)
+        self._graphs = CudaGraphs(self._graph_forward, self._inputs, shapes)
+        self._sampler_graphs = {
+            shape: SamplerGraph(logits, backend.sample, self._inputs.sampled_ids, self._graphs.pool)
+            for shape, (_, logits) in self._graphs.results.items()
+            if logits is not None
+        }
+        self._wait: Callable[[], object] = lambda: None
 
         # What `forward` leaves for `sample`.
         self._logits = torch.empty(0)
+        self._sampler_graph: SamplerGraph | None = None
         self._prompt_logprobs: dict[int, list[PendingLogprobs]] = {}
         self._hidden_states: dict[int, Tensor] = {}
 
@@ -82,16 +99,19 @@ class ModelRunner:
             self._group.broadcast(self._inputs.sampled_ids)
         batch = self._inputs.write(rows, shape)
         if shape:
-            hidden = self._graphs.replay(shape)
+            hidden, logits = self._graphs.replay(shape)
         else:
-            hidden = self._model(batch, self._cache.layers, embeddings)
-        metadata = batch.groups[0]
-        ends = metadata.cu_seqlens_q[1 : len(rows) + 1]
-        last = ends - 1 if metadata.num_prefills else slice(len(rows))
-        last_hidden = hidden[last]
-        self._logits = self._head(
-            last_hidden, None if batch.adapters is None else batch.adapters[last]
-        )
+            hidden, logits = self._model(batch, self._cache.layers, embeddings), None
+        last_hidden = hidden
+        if logits is None:
+            metadata = batch.groups[0]
+            ends = metadata.cu_seqlens_q[1 : len(rows) + 1]
+            last = ends - 1 if metadata.num_prefills else slice(len(rows))
+            last_hidden = hidden[last]
+            adapters = None if batch.adapters is None else batch.adapters[last]
+            logits = self._head(last_hidden, adapters)
+        self._logits = logits
+        self._sampler_graph = self._sampler_graphs.get(shape) if shape else None
 
         self._prompt_logprobs = {
             index: self._score_prompt(row, hidden[starts[index] :])
@@ -108,10 +128,13 @@ class ModelRunner:
     def sample(self, samples: Sequence[SamplingMetadata]) -> Callable[[], RunnerOutput]:
         pending, prompt_logprobs, hidden_states = None, self._prompt_logprobs, self._hidden_states
         if samples:
-            pending = PendingSamples(self._logits, samples, self._model.backend.sample)
-            self._inputs.sampled_ids[: len(samples)] = pending.token_ids
+            if self._sampler_graph:
+                self._wait()  # It would overwrite the last step's tokens, if those are unread.
+            kernel, out = self._model.backend.sample, self._inputs.sampled_ids
+            pending = PendingSamples(self._logits, samples, kernel, out, self._sampler_graph)
         wait_for_device = mark(self._device)
 
+        @cache
         def wait() -> RunnerOutput:
             wait_for_device()
             return RunnerOutput(
@@ -124,6 +147,7 @@ class ModelRunner:
                 self._host_cache.poll() if self._host_cache else (),
             )
 
+        self._wait = wait
         return wait
 
     def add_adapter(self, number: int, adapter: LoraAdapter) -> Future[Any]:
@@ -137,6 +161,14 @@ class ModelRunner:
     def check_device(self) -> None:
         for device in self._cache.memory:
             mark(device)()
+
+    def _graph_forward(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """Hidden states, and the logits of a few decodes. Other libraries' heads may sync."""
+        hidden = self._model(batch, self._cache.layers)
+        is_plain = not batch.groups[0].num_prefills and batch.adapters is None
+        if is_plain and len(hidden) <= MAX_GRAPH_HEAD_ROWS and isinstance(self._model, Decoder):
+            return hidden, self._head(hidden, None)
+        return hidden, None
 
     def _head(self, hidden: Tensor, adapters: Tensor | None) -> Tensor:
         """Logits of the real tokens: the head's padding rows are never sampled."""

@@ -7,10 +7,12 @@ hash of seed and position, so another replica or a speculative step samples the 
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from exserve.engine.runners.base import SamplerOutput, SamplingMetadata
+from exserve.engine.runners.cuda_graphs import GraphPool
 from exserve.engine.runners.transfer import download, upload
 from exserve.engine.sampling.filters import apply_filters, rows_to_filter
 from exserve.engine.sampling.params import MIN_TEMPERATURE, SamplingParams
@@ -23,6 +25,40 @@ MAX_LOGPROB_ROWS = 256
 """Prompt logprobs run the head in slices: 4,096 rows of a 128k vocabulary would take 2 GB."""
 
 _PLAIN, _GREEDY = SamplingParams(), SamplingParams(temperature=0)
+_ROW_BYTES = 24
+"""Four settings in fp32, and a noise key."""
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class SamplerGraph:
+    """The upload, the kernel and the download as one replay, over logits that never move.
+
+    Its host buffers never move either, so one replay must be read before the next is launched.
+    """
+
+    def __init__(self, logits: Tensor, kernel: Kernel, out: Tensor, pool: GraphPool) -> None:
+        num_rows, is_pinned = len(logits), logits.is_cuda
+        inputs = torch.zeros(num_rows * _ROW_BYTES, dtype=torch.uint8, pin_memory=is_pinned)
+        self._settings, self._keys = (each.numpy() for each in _split_inputs(inputs))
+        self._host_ids = torch.zeros(num_rows, dtype=torch.int32, pin_memory=is_pinned)
+        self._token_ids = out[:num_rows]
+
+        def launch() -> None:
+            uploaded = inputs.to(logits.device, non_blocking=True)
+            self._token_ids.copy_(kernel(logits, *_split_inputs(uploaded)))
+            self._host_ids.copy_(self._token_ids, non_blocking=True)
+
+        self._replay, _ = pool.capture(launch)
+
+    def replay(
+        self, settings: NDArray[np.float32], keys: NDArray[np.int64]
+    ) -> tuple[Tensor, Tensor]:
+        """The first rows' tokens, on the device and on the host. Any other rows are greedy."""
+        count = len(keys)
+        self._settings[:count], self._settings[count:], self._keys[:count] = settings, 0, keys
+        self._replay()
+        return self._token_ids, self._host_ids
 
 
 class PendingSamples:
@@ -32,9 +68,14 @@ class PendingSamples:
         self,
         logits: Tensor,
         metadata: Sequence[SamplingMetadata],
-        kernel: Callable[[Tensor, Tensor, Tensor], Tensor],
+        kernel: Kernel,
+        out: Tensor | None = None,
+        graph: SamplerGraph | None = None,
     ) -> None:
-        device = logits.device
+        """The tokens also go to the start of `out`. `graph` is over these logits and `out`."""
+        self._count = count = len(metadata)
+        if metadata[-1].row != count - 1:
+            graph = None
         logits = _select(logits, [request.row for request in metadata])
         samplings, keys = [request.sampling for request in metadata], _noise_keys(metadata)
         filtered = rows_to_filter(samplings, keys)
@@ -43,10 +84,15 @@ class PendingSamples:
             apply_filters(processed, filtered)
             for index, sampling in filtered.items():
                 samplings[index] = _GREEDY if sampling.is_greedy else _PLAIN
-        self.token_ids = kernel(
-            processed, upload(_settings(samplings), device), upload(keys, device)
-        )
-        self._host_ids = download(self.token_ids)
+        settings = _settings(samplings)
+        if graph and processed is logits:
+            self._token_ids, self._host_ids = graph.replay(settings, keys)
+        else:
+            inputs = np.concatenate([settings.ravel().view(np.uint8), keys.view(np.uint8)])
+            self._token_ids = kernel(processed, *_split_inputs(upload(inputs, logits.device)))
+            self._host_ids = download(self._token_ids)
+            if out is not None:
+                out[:count] = self._token_ids
 
         self._nums_top = {
             index: request.num_top_logprobs
@@ -56,15 +102,20 @@ class PendingSamples:
         self._logprobs = None
         if rows := list(self._nums_top):
             self._logprobs = PendingLogprobs(
-                _select(logits, rows), _select(self.token_ids, rows), max(self._nums_top.values())
+                _select(logits, rows), _select(self._token_ids, rows), max(self._nums_top.values())
             )
+
+    @property
+    def token_ids(self) -> Tensor:
+        """On the device."""
+        return self._token_ids[: self._count]
 
     def read(self) -> list[SamplerOutput | None]:
         logprobs = self._logprobs.read(self._nums_top.values()) if self._logprobs else []
         by_index = {index: (entry,) for index, entry in zip(self._nums_top, logprobs, strict=True)}
         return [
             SamplerOutput((token_id,), by_index.get(index, ())) if token_id >= 0 else None
-            for index, token_id in enumerate(self._host_ids.tolist())
+            for index, token_id in enumerate(self._host_ids.tolist()[: self._count])
         ]
 
 
@@ -92,8 +143,14 @@ class PendingLogprobs:
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:
     """The given rows, which are in ascending order."""
     if rows[-1] == len(rows) - 1:
-        return tensor[: len(rows)]
+        return tensor if len(rows) == tensor.shape[0] else tensor[: len(rows)]
     return tensor[upload(np.array(rows), tensor.device)]
+
+
+def _split_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The settings and the keys in one upload's bytes. Both stay aligned to 16, as Triton likes."""
+    settings, keys = inputs.tensor_split([inputs.shape[0] // _ROW_BYTES * 16])
+    return settings.view(torch.float32).view(-1, 4), keys.view(torch.int64)
 
 
 def _settings(samplings: Sequence[SamplingParams]) -> NDArray[np.float32]:
