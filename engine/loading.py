@@ -34,6 +34,7 @@ from exserve.engine.speculation.draft_model import DraftModelProposer
 from exserve.engine.speculation.mtp import MtpProposer
 from exserve.engine.speculation.ngram import NgramProposer
 from exserve.engine.speculation.speculator import Proposer, Speculator
+from exserve.engine.stopwatch import startup
 from exserve.engine.vision.base import NoVisionError, Vision, open_vision
 from exserve.engine.vision.encoder_cache import EncoderCache
 from exserve.errors import ModelLoadError
@@ -67,6 +68,7 @@ def load_engine_core(
     vocab_size = min(len(vocabulary), checkpoint.architecture.vocab_size)
     vocabulary = vocabulary[:vocab_size]
     compiler_for(vocabulary)  # Later it would stall every stream.
+    startup.lap("grammar index")
     proposer: Proposer = NgramProposer()
     if (settings := config.speculation) and draft:
         # First, since the model's cache takes all the memory that is left.
