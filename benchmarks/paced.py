@@ -16,7 +16,7 @@ import numpy as np
 from exserve.engine import worker
 from exserve.engine.checkpoint.adapter import LoraAdapter
 from exserve.engine.core import EngineCore
-from exserve.engine.frontend.engine_client import WORKER_VARIABLE
+from exserve.engine.frontend.engine_process import WORKER_VARIABLE
 from exserve.engine.protocol import LoadModel
 from exserve.engine.runners.base import EngineLimits, RunnerOutput, SamplerOutput, SamplingMetadata
 from exserve.engine.scheduling.output import SchedulerOutput

@@ -26,6 +26,8 @@ class LoadModel:
     """Each token's bytes. Ids beyond these are never sampled."""
     draft_folder: Path | None = None
     adapters: tuple[LoraAdapter, ...] = ()
+    num_threads: int | None = None
+    """For torch, in an engine that was started before the number was known."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Usage: python -m exserve.engine.worker SOCKET_FD PARENT_PID
 import contextlib
 import ctypes
 import gc
+import importlib
 import logging
 import os
 import pickle
@@ -16,7 +17,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from exserve.engine.core import EngineCore
@@ -35,6 +37,7 @@ from exserve.engine.protocol import (
     WarmingUp,
     frame,
 )
+from exserve.engine.stopwatch import startup
 from exserve.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ PR_SET_PDEATHSIG = 1
 MAX_READ_S = 0.05
 _ADAPTER_POLL_S = 0.01
 _MAX_RECV_BYTES = 2**20
+_GPU_DRIVER = Path("/dev/nvidiactl")
 
 Loader = Callable[[LoadModel], EngineCore | EncoderCore]
 
@@ -121,11 +125,28 @@ def serve(pipe: Pipe, core: EngineCore | EncoderCore, heartbeat_s: float) -> Non
         pipe.send(EngineCoreOutputs(core.step(), core.stats, adapter_error))
 
 
+def import_libraries() -> None:
+    """Do all that needs neither the model nor a GPU, so that a standby engine has it done."""
+    gc.disable()  # Imports make many objects and little garbage.
+    importlib.import_module("torch")
+    with ThreadPoolExecutor(1) as pool:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and _GPU_DRIVER.exists():
+            with contextlib.suppress(ImportError, AttributeError):
+                # Before its first launch Triton hashes its own 400 MB, which needs no GIL.
+                pool.submit(importlib.import_module("triton.runtime.cache").triton_key)
+        # Most of a config class's imports are the same for every family.
+        importlib.import_module("transformers.models.llama.configuration_llama")
+    gc.freeze()
+    gc.enable()
+
+
 def import_loader(
     on_warm_up: Callable[[], object] = lambda: None,
     on_failure: Callable[[str], object] = lambda reason: None,
 ) -> Loader:
     """`on_failure` hears why another rank is lost, just before this process ends."""
+    import torch
+
     from exserve.engine.checkpoint.checkpoint import Checkpoint
     from exserve.engine.loading import choose_device, load_encoder_core, load_engine_core
     from exserve.engine.parallel.ranks import Ranks, end_process
@@ -137,10 +158,15 @@ def import_loader(
 
     def load(message: LoadModel) -> EngineCore | EncoderCore:
         config, ranks = message.config, None
+        if message.num_threads:
+            torch.set_num_threads(message.num_threads)
+        device = choose_device(config)
         if config.tensor_parallel > 1:
-            ranks = Ranks.start(config.tensor_parallel, choose_device(config), end)
+            ranks = Ranks.start(config.tensor_parallel, device, end)
+        startup.lap("device")
         draft = Checkpoint.open(message.draft_folder) if message.draft_folder else None
         checkpoint = Checkpoint.open(message.folder)
+        startup.lap("checkpoint")
         if not checkpoint.architecture.kv_cache_specs:
             return load_encoder_core(checkpoint, config)
         return load_engine_core(
@@ -151,7 +177,9 @@ def import_loader(
 
 
 def run(pipe: Pipe, load: Loader) -> None:
+    startup.lap("imports")
     message = pipe.receive()
+    startup.lap("waiting")
     assert isinstance(message, LoadModel)
     try:
         core = load(message)
@@ -163,7 +191,8 @@ def run(pipe: Pipe, load: Loader) -> None:
         pipe.send(Failed(f"{type(error).__name__}: {error}".splitlines()[0]))
         return
 
-    logger.info("Loaded on %s, with %s", core.device_name, core.kernel_names)
+    startup.lap("weights")
+    logger.info("Loaded on %s, with %s, in %s", core.device_name, core.kernel_names, startup)
     gc.freeze()  # A full collection of torch's objects would stall every stream.
     limits = core.limits
     pipe.send(
@@ -197,10 +226,11 @@ def main(load: Loader | None = None) -> None:
     logger.setLevel(logging.INFO)
     with contextlib.suppress(ConnectionError):
         pipe = Pipe(descriptor)
-        # torch takes seconds to import, which the replica spends on loading the tokenizer.
-        load = load or import_loader(
-            lambda: pipe.send(WarmingUp()), lambda reason: pipe.send(Failed(reason))
-        )
+        if load is None:  # It takes seconds, which the replica spends on loading the tokenizer.
+            import_libraries()
+            load = import_loader(
+                lambda: pipe.send(WarmingUp()), lambda reason: pipe.send(Failed(reason))
+            )
         run(pipe, load)
 
 

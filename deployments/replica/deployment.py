@@ -24,6 +24,7 @@ from exserve.deployments.options import (
 from exserve.engine.frontend.allocator import tune_interpreter
 from exserve.engine.frontend.model_files import download
 from exserve.engine.frontend.service import Fields, ModelService
+from exserve.engine.stopwatch import startup
 from exserve.engine.text.tokenizer_files import import_transformers_without_torch
 from exserve.errors import (
     ConfigError,
@@ -64,18 +65,24 @@ class ReplicaActor:
         logger.addFilter(_is_not_refusal)
         stop_answering_cancelled_calls()
         written, config = config, _keep_to_own_gpu(config)
+        startup.lap("process")
         _enter_phase("looking for its files")
         config = await asyncio.to_thread(download, config, lambda: _enter_phase("downloading"))
         _enter_phase("loading")
-        import_transformers_without_torch()
+        startup.lap("files")
         self._service = await ModelService.start(
-            config, lambda: _enter_phase("warming up"), written.adapters
+            config,
+            lambda: _enter_phase("warming up"),
+            written.adapters,
+            import_transformers_without_torch,
         )
         if written.has_lora_slots:
             self._following = asyncio.create_task(self._follow_adapters(written))
         self._was_called = False
         tune_interpreter()
         this_replica.describe = self._service.status
+        startup.lap("checks")
+        logger.info("Replica ready in %s", startup)
 
     async def stream(
         self, request: Request | Fields, *, whole: bool = False, is_failover: bool = False
@@ -160,7 +167,11 @@ def _keep_to_own_gpu(config: ModelConfig) -> ModelConfig:
     An actor that was given no GPU can still see those of other actors.
     """
     resources = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
-    if share := resources.get("GPU"):
+    return with_gpu_share(config, resources.get("GPU", 0))
+
+
+def with_gpu_share(config: ModelConfig, share: float) -> ModelConfig:
+    if share:
         options = {**config.ray_actor_options, "num_gpus": share}
         return config.model_copy(update={"ray_actor_options": options})
     if config.device == "cuda":

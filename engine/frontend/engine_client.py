@@ -1,18 +1,15 @@
-"""The replica's end of the engine: a child process, and the socket to it."""
+"""The replica's end of the engine: a process, and the socket to it."""
 
 import asyncio
-import os
 import pickle
 import signal
-import socket
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
-from exserve.engine.frontend.allocator import for_engine
+from exserve.config import ModelConfig
+from exserve.engine.frontend.engine_process import Child, EngineProcess, engine_environment
+from exserve.engine.frontend.standby import Claimed
 from exserve.engine.protocol import (
     HEADER,
     Command,
@@ -28,9 +25,6 @@ from exserve.errors import ModelLoadError
 
 _T = TypeVar("_T")
 
-WORKER_VARIABLE = "EXSERVE_ENGINE_WORKER"
-"""Names a module to run in the worker's place, so that load can be tested without a GPU."""
-
 _EXIT_GRACE_S = 2
 _NUM_STALL_CHECKS = 4
 
@@ -39,32 +33,38 @@ class EngineCoreClient:
     """Call `spawn`, `open` and `watch` in that order, and `close` whatever happens."""
 
     def __init__(
-        self, child: "_Child", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, process: EngineProcess, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._child = child
+        self._process = process
         self._reader = reader
         self._writer = writer
         self._num_silent_checks = 0
 
     @classmethod
     async def spawn(cls, *, hide_gpus: bool) -> Self:
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        # Ray adds a `working_dir` to `sys.path`, where a child would not otherwise look.
-        env = {**for_engine(os.environ), "PYTHONPATH": os.pathsep.join(sys.path)}
-        if hide_gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ""
-        return cls(_Child(theirs, env), reader, writer)
+        return await cls._connect(Child(engine_environment("" if hide_gpus else None)))
+
+    @classmethod
+    async def claim_or_spawn(cls, config: ModelConfig) -> Self:
+        """A standby engine for this config, if there is one."""
+        if claimed := await asyncio.to_thread(Claimed.claim, config):
+            return await cls._connect(claimed)
+        return await cls.spawn(hide_gpus=config.device == "cpu")
+
+    @classmethod
+    async def _connect(cls, process: EngineProcess) -> Self:
+        return cls(process, *await asyncio.open_unix_connection(sock=process.socket))
 
     @property
     def pid(self) -> int:
-        return self._child.process.result().pid
+        return self._process.pid.result()
 
     async def open(
         self, message: LoadModel, on_warm_up: Callable[[], object] = lambda: None
     ) -> Ready:
         """Load the model, however long that takes."""
-        self._writer.write(frame(message))
+        if not isinstance(self._process, Claimed):
+            self._writer.write(frame(message))
         while isinstance(answer := await self._receive(), WarmingUp):
             on_warm_up()
         match answer:
@@ -97,10 +97,10 @@ class EngineCoreClient:
 
     async def close(self) -> None:
         """The engine has nothing to save, and only SIGKILL ends one that is stopped or stuck."""
-        process = await _result(self._child.process)
-        process.kill()
+        await _result(self._process.pid)
+        self._process.kill()
         self._writer.transport.abort()
-        await _result(self._child.exit_code)
+        await _result(self._process.exit_code)
 
     async def _receive(self) -> Message | None:
         try:
@@ -130,7 +130,7 @@ class EngineCoreClient:
 
     async def _cause_of_exit(self) -> str:
         try:
-            code = await asyncio.wait_for(_result(self._child.exit_code), _EXIT_GRACE_S)
+            code = await asyncio.wait_for(_result(self._process.exit_code), _EXIT_GRACE_S)
         except TimeoutError:
             return "hung up"
         return describe_exit(code)
@@ -140,34 +140,6 @@ def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
     return f"died of signal {-code}" if code < 0 else f"exited with code {code}"
-
-
-class _Child:
-    """The worker, and the thread that starts it and then waits for it.
-
-    Linux kills the worker when that *thread* ends, so a pool's thread would not do.
-    """
-
-    def __init__(self, connection: socket.socket, env: dict[str, str]) -> None:
-        self.process: Future[subprocess.Popen[bytes]] = Future()
-        self.exit_code: Future[int] = Future()
-        threading.Thread(
-            target=self._run, args=(connection, env), name="exserve-engine", daemon=True
-        ).start()
-
-    def _run(self, connection: socket.socket, env: dict[str, str]) -> None:
-        fd, module = connection.fileno(), env.get(WORKER_VARIABLE, "exserve.engine.worker")
-        command = [sys.executable, "-P", "-m", module, str(fd), str(os.getpid())]
-        try:
-            with connection:
-                process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[fd], env=env
-                )
-        except OSError as error:
-            self.process.set_exception(ModelLoadError(f"cannot start the engine: {error}"))
-            return
-        self.process.set_result(process)
-        self.exit_code.set_result(process.wait())
 
 
 async def _result(future: Future[_T]) -> _T:

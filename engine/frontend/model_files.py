@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.adapter import LoraAdapter, locate_adapter
@@ -10,10 +11,17 @@ from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.locate import locate, with_folders
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.parallel.sharding import check_sharding
+from exserve.engine.protocol import LoadModel
 from exserve.engine.text.template_files import check_own_templates
 from exserve.engine.text.tokenizer import ModelTokenizer
 from exserve.engine.text.tokenizer_files import check_tokenizer_files
 from exserve.errors import ModelLoadError
+
+
+class ModelFiles(NamedTuple):
+    checkpoint: Checkpoint
+    tokenizer: ModelTokenizer
+    message: LoadModel
 
 
 def download(config: ModelConfig, on_download: Callable[[], object]) -> ModelConfig:
@@ -22,6 +30,13 @@ def download(config: ModelConfig, on_download: Callable[[], object]) -> ModelCon
         partial(locate, on_download=on_download),
         partial(locate_adapter, on_download=on_download),
     )
+
+
+def read_files(config: ModelConfig) -> ModelFiles:
+    checkpoint, tokenizer = read_model(config)
+    draft, adapters = find_draft_model(config, tokenizer), read_adapters(config, checkpoint)
+    message = LoadModel(checkpoint.folder, config, tokenizer.vocabulary, draft, adapters)
+    return ModelFiles(checkpoint, tokenizer, message)
 
 
 def read_model(config: ModelConfig) -> tuple[Checkpoint, ModelTokenizer]:

@@ -16,13 +16,14 @@ from exserve.engine.frontend.defaults import Defaults
 from exserve.engine.frontend.engine_client import EngineCoreClient
 from exserve.engine.frontend.images import ImageChecker, open_images, refuse_images
 from exserve.engine.frontend.inputs import InputProcessor, ProcessedRequest
-from exserve.engine.frontend.model_files import find_draft_model, read_adapters, read_model
+from exserve.engine.frontend.model_files import read_files
 from exserve.engine.frontend.outputs import OutputCollector, RequestStats, StreamInterval
 from exserve.engine.frontend.pooler import Pooler, queue_places, wrong_task
 from exserve.engine.frontend.pooling_inputs import PoolingInputs
 from exserve.engine.frontend.queues import QueueLimit, ThreadLanes
 from exserve.engine.frontend.reply_limits import Delivery, check_num_choices
-from exserve.engine.protocol import AbortRequests, AddRequests, EngineCoreOutputs, LoadModel, Ready
+from exserve.engine.protocol import AbortRequests, AddRequests, EngineCoreOutputs, Ready
+from exserve.engine.stopwatch import startup
 from exserve.engine.text.tokenizer import ModelTokenizer
 from exserve.engine.types import EngineCoreOutput, EngineCoreRequest, SchedulerStats
 from exserve.errors import (
@@ -109,20 +110,21 @@ class ModelService:
         config: ModelConfig,
         on_warm_up: Callable[[], object] = lambda: None,
         adapter_sources: Mapping[str, str] | None = None,
+        on_spawn: Callable[[], object] = lambda: None,
     ) -> Self:
         """Start an engine and load the model, or raise `ModelLoadError`.
 
         adapter_sources: `config.adapters` as it was written, if those have been downloaded since.
         """
         # First, so that it imports torch while this process reads the tokenizer.
-        engine = await EngineCoreClient.spawn(hide_gpus=config.device == "cpu")
+        engine = await EngineCoreClient.claim_or_spawn(config)
         try:
-            checkpoint, tokenizer = await asyncio.to_thread(read_model, config)
-            draft = await asyncio.to_thread(find_draft_model, config, tokenizer)
-            adapters = await asyncio.to_thread(read_adapters, config, checkpoint)
+            on_spawn()
+            checkpoint, tokenizer, message = await asyncio.to_thread(read_files, config)
             images = await asyncio.to_thread(open_images, checkpoint, tokenizer, config)
-            message = LoadModel(checkpoint.folder, config, tokenizer.vocabulary, draft, adapters)
-            ready = await engine.open(message, on_warm_up)
+            startup.lap("tokenizer")
+            ready, adapters = await engine.open(message, on_warm_up), message.adapters
+            startup.lap("engine")
             return cls(
                 config, checkpoint, tokenizer, engine, ready, adapters, adapter_sources, images
             )

@@ -31,6 +31,7 @@ from exserve.engine.sampling.sampler import (
     SamplerGraph,
 )
 from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
+from exserve.engine.stopwatch import startup
 
 MAX_GRAPH_HEAD_ROWS = 32
 """Each graph keeps its own logits, and a larger step's launches hide behind the device's work."""
@@ -41,6 +42,7 @@ class ModelRunner:
     def __init__(
         self, model: Model, limits: EngineLimits, vocab_size: int, group: Group = ALONE
     ) -> None:
+        startup.lap("weights")
         self.limits = limits
         self._model, self._group = model, group
         self._device = device = model.device
@@ -61,6 +63,7 @@ class ModelRunner:
             if logits is not None
         }
         self._wait: Callable[[], object] = lambda: None
+        startup.lap("cache and graphs")
 
         # What `forward` leaves for `sample`.
         self._logits = torch.empty(0)
@@ -212,4 +215,5 @@ def warm_up(runner: Runner) -> Runner:
         runner.forward(SchedulerOutput(rows, swaps if limits.num_host_pages else ()))
         for row, sampling in product({0, len(rows) - 1}, (SamplingParams(), adjusted)):
             runner.sample([SamplingMetadata(row, sampling, [0], 1, num_top_logprobs=1)])()
+    startup.lap("warm-up")
     return runner

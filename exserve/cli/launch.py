@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import ray
@@ -21,13 +22,14 @@ from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.app import build, requested
 from exserve.deployments.local import start_local_ray
 from exserve.deployments.options import KEYED_SUFFIX, VERSION_PREFIX
+from exserve.engine.stopwatch import startup
 from exserve.errors import ConfigError, ExserveError, ModelLoadError, UnavailableError
 from exserve.naming import INGRESS_NAME, deployment_name, served_name
 from exserve.status import adapters_version
 
-_START_POLL_S = 0.5
+_START_POLL_S = 0.2
 _WATCH_POLL_S = 5
-_CONTROLLER_POLL_S = 0.2
+_CONTROLLER_POLL_S = 0.1
 _STATUS_TIMEOUT_S = 60
 _MAX_SILENT_CHECKS = 45
 """At 60 s without its GCS, Ray ends the driver and says nothing."""
@@ -92,12 +94,14 @@ class Launch:
         """Return once every model answers, sleeps or has failed. Raise if all have failed."""
         try:
             self._check_name()
-            self._start_serve()
+            proxy = self._start_serve()
+            startup.lap("Serve")
             self._progress.finish("Ray", "Joined Ray" if self._address else "Started Ray")
             before = self._deployed_adapters() if self.is_update else {}
             self._submit()
             for name in self._settings.app.models:
                 self._progress.enter(name, "updating" if self.is_update else "deploying")
+            proxy.result()
             models = self._wait_until_settled()
             self._undo_refused_adapters(before)
             return self._summarize(models)
@@ -225,14 +229,21 @@ class Launch:
         if removed := sorted(application["deployments"].keys() - kept):
             note(f"Removing {', '.join(map(served_name, removed))}")
 
-    def _start_serve(self) -> None:
+    def _start_serve(self) -> Future[None]:
+        """A private Ray's proxy may still be starting, so that replicas start beside it."""
         http = self._settings.http
         self._progress.enter("Ray", "starting Serve")
-        serve.start(http_options={"host": http.host} | http.for_serve())
+        options = {"host": http.host} | http.for_serve()
+        proxy = ThreadPoolExecutor(1).submit(serve.start, http_options=options)
+        while not wait([proxy], _CONTROLLER_POLL_S).done:
+            if self._address is None and ray_compat.find_controller():
+                return proxy
+        proxy.result()
         # A Serve that was running already keeps its own options.
         for key, value in http.for_serve().items():
             if getattr(ray_compat.http_options(), key) != value:
                 raise ConfigError(f"Serve already runs on this cluster with another {key}; omit it")
+        return proxy
 
     def _submit(self) -> None:
         settings = self._settings

@@ -23,8 +23,10 @@ from typing import NoReturn, TypeVar
 import psutil
 
 from exserve.cli.console import FAILED, Progress, exit_status, note, print_error, stderr, stdout
+from exserve.cli.head_start import offer_model, start_standby
 from exserve.cli.preflight import check_address, preflight
 from exserve.cli.settings import Flags, Settings, is_config_file, read_target
+from exserve.engine.stopwatch import startup
 from exserve.errors import ConfigError, ExserveError, ModelLoadError
 from exserve.naming import API_KEY_VARIABLE
 
@@ -93,12 +95,16 @@ def _serve(
     log_file: Path | None,
     watched: tuple[Path, Flags] | None,
 ) -> None:
+    standby = None if address else start_standby(written.app)
+    startup.lap("imports")
     pool, settings = ThreadPoolExecutor(), written
     # Without a log file, Ray's lines would garble the live rows.
     progress = Progress(stdout, live=log_file is not None)
     with progress:
         if address is None:
             settings = pool.submit(preflight, settings, progress).result()
+            if standby:
+                offer_model(standby, settings.app)
         else:
             check_address(address)
         progress.enter("Ray", "joining" if address else "starting")
@@ -108,8 +114,10 @@ def _serve(
         from exserve.cli.reload import Reloader
         from exserve.cli.summary import print_summary
 
+        startup.lap("checks")
         launch = Launch(settings, address, progress, may_update=detach)
         pool.submit(launch.join_ray, verbose=log_file is None).result()
+    startup.lap("Ray")
     _interrupt_on_signals()  # Ray has just put its own handler on SIGTERM.
     # A private Ray that never served is simply killed.
     should_delete = address is not None
@@ -117,6 +125,10 @@ def _serve(
         with progress:
             summary = _wait(pool.submit(launch.deploy), launch.check_ray)
         should_delete = not detach
+        if standby:
+            standby.discard()
+        startup.lap("replicas")
+        print(f"Command ready in {startup}", file=sys.stderr, flush=True)  # That is the log.
         print_summary(summary, log_file)
         if watched:
             reloader = Reloader(

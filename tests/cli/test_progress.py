@@ -6,7 +6,8 @@ from rich.console import Console
 
 from exserve.cli.console import Progress, size
 from exserve.config import ModelConfig
-from exserve.engine.frontend.engine_client import WORKER_VARIABLE, EngineCoreClient
+from exserve.engine.frontend.engine_client import EngineCoreClient
+from exserve.engine.frontend.engine_process import WORKER_VARIABLE
 from exserve.engine.protocol import LoadModel
 from exserve.errors import ModelLoadError
 from tests.checkpoint.mock_hub import REPO
