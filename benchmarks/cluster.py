@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from exserve.deployments.local import start_local_ray
+from exserve.deployments.local import DirectIngress, start_local_ray
 from exserve.naming import DEFAULT_APP_NAME, INGRESS_NAME, deployment_name
 from exserve.status import ReplicaStatus
 
@@ -81,8 +81,8 @@ class Cluster:
 def start_cluster(
     models: Mapping[str, Any], ingress: Mapping[str, Any], direct_ingress: bool = False
 ) -> Iterator[Cluster]:
-    direct_port = free_port() if direct_ingress else None
-    start_local_ray(direct_ingress_port=direct_port)
+    direct = DirectIngress(DEFAULT_APP_NAME, HOST, free_port()) if direct_ingress else None
+    start_local_ray(direct=direct)
     import ray
     from ray import serve
 
@@ -96,7 +96,7 @@ def start_cluster(
         for _ in range(sum(map(_count_nodes, models.values()))):
             stack.enter_context(WorkerNode(slot=1))
         serve.run(build({"models": models, "ingress": ingress}), name=DEFAULT_APP_NAME)
-        yield Cluster(direct_port or port, _find_processes())
+        yield Cluster(direct.port if direct else port, _find_processes())
 
 
 def _count_nodes(model: Mapping[str, Any]) -> int:

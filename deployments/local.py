@@ -3,9 +3,11 @@
 Ray reads most of these settings when it is imported, so this module imports it late.
 """
 
+import json
 import os
 import sys
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import psutil
 
@@ -17,6 +19,7 @@ from exserve.errors import ConfigError
 # Despite its name, "0" makes Ray use 127.0.0.1 on Linux too.
 _LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _METRICS_VARIABLE = "RAY_enable_metrics_collection"
+_DIRECT_VARIABLE = "EXSERVE_DIRECT_INGRESS"
 
 _REQUIRED = {
     _LOOPBACK_VARIABLE: "0",
@@ -55,6 +58,24 @@ _SPARE_CPUS = 32
 _OBJECT_STORE_BYTES = 512 * 2**20
 
 
+class DirectIngress(NamedTuple):
+    """Where one application's ingress replicas listen themselves, with no proxy before them."""
+
+    app_name: str
+    host: str
+    port: int
+
+
+def listen_if_direct() -> None:
+    """Call this in an ingress replica's constructor."""
+    if text := os.environ.get(_DIRECT_VARIABLE):
+        from ray import serve
+
+        direct = DirectIngress(*json.loads(text))
+        if direct.app_name == serve.get_replica_context().app_name:
+            ray_compat.share_direct_port(direct.host, direct.port)
+
+
 def set_local_environment() -> None:
     """Configure this process and its children for a private Ray. Call it before importing Ray."""
     if "ray" in sys.modules and os.environ.get(_LOOPBACK_VARIABLE) != "0":
@@ -76,21 +97,18 @@ def count_local_gpus() -> int:
 
 
 def start_local_ray(
-    *, reserved_cpus: int = 0, log_to_driver: bool = False, direct_ingress_port: int | None = None
+    *, reserved_cpus: int = 0, log_to_driver: bool = False, direct: DirectIngress | None = None
 ) -> str:
     """Start a new Ray, join it and return its address. It dies with the calling thread.
 
     Logical CPUs are only slots, and an actor without one waits for ever. So there are
     `reserved_cpus` for the caller's replicas, and more than the cores for everything else.
-    With `direct_ingress_port`, one ingress replica listens there itself, on Serve's HTTP host.
     """
     set_local_environment()
-    if direct_ingress_port:
+    if direct:
+        os.environ[_DIRECT_VARIABLE] = json.dumps(direct)
         os.environ.update(
-            RAY_SERVE_ENABLE_DIRECT_INGRESS="1",
-            RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT=str(direct_ingress_port),
-            RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT=str(direct_ingress_port + 1),
-            RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S="0",
+            RAY_SERVE_ENABLE_DIRECT_INGRESS="1", RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S="0"
         )
     import ray
 

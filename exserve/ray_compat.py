@@ -113,6 +113,22 @@ def stop_answering_cancelled_calls() -> None:
         setattr(Replica, f"{name}Streaming", streaming(getattr(Replica, f"{name}Streaming")))
 
 
+def share_direct_port(host: str, port: int) -> None:
+    """Call this in the constructor of a direct ingress, which Serve gives a port of its own.
+
+    Its replicas then all listen on this one, and the kernel deals the connections among them.
+    """
+    from ray.serve._private import replica
+
+    start = replica.start_asgi_http_server  # type: ignore[attr-defined]
+
+    async def start_shared(app: Any, options: HTTPOptions, **others: Any) -> Any:
+        options = options.model_copy(update={"host": host, "port": port})
+        return await start(app, options, **others | {"enable_so_reuseport": True})
+
+    replica.start_asgi_http_server = start_shared  # type: ignore[attr-defined, assignment]
+
+
 # Deployments, before they run
 
 

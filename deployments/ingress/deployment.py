@@ -14,6 +14,7 @@ from exserve.config import IngressConfig, ModelConfig
 from exserve.config.ingress import KeyLimits
 from exserve.deployments.ingress.auth import configured_keys
 from exserve.deployments.ingress.routes import build_app
+from exserve.deployments.local import listen_if_direct
 from exserve.deployments.options import KEYED_SUFFIX, pin_version, scaling_options, with_transport
 from exserve.engine.frontend.allocator import RELAY_ALLOCATOR_ENV, tune_interpreter
 from exserve.naming import INGRESS_NAME
@@ -75,6 +76,7 @@ class Ingress:
         self, models: Mapping[str, Handle], config: IngressConfig, parents: Mapping[str, str]
     ) -> None:
         stop_answering_cancelled_calls()
+        listen_if_direct()
         self._retries = RetryPolicy(wait_s=config.wake_timeout_s)
         self._remotes: dict[tuple[str, str], RemoteModel] = {}
         """By deployment and application. A model that is removed and added again reuses its own."""

@@ -30,6 +30,10 @@ SERVER = {
     "port": _text("P", "The HTTP port.", "8000"),
     "replicas": _text("N", "Replicas of each model.", "1"),
     "ingress_replicas": _text("N", "HTTP replicas.", "2"),
+    "direct_ingress": Annotated[
+        bool | None,
+        typer.Option("--direct-ingress", help="Let those listen on the port, with no proxy."),
+    ],
     "api_key": _text("K", "The key that HTTP clients need.", envvar=API_KEY_VARIABLE),
 }
 PRECISION = {

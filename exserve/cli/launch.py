@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import threading
 import time
 from collections.abc import Collection
@@ -20,7 +21,7 @@ from exserve.cli.summary import Summary
 from exserve.client.cluster_status import Details, explain, last_line, serving_status, start_error
 from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.app import build, requested
-from exserve.deployments.local import start_local_ray
+from exserve.deployments.local import DirectIngress, start_local_ray
 from exserve.deployments.options import KEYED_SUFFIX, VERSION_PREFIX
 from exserve.engine.stopwatch import startup
 from exserve.errors import ConfigError, ExserveError, ModelLoadError, UnavailableError
@@ -33,6 +34,7 @@ _CONTROLLER_POLL_S = 0.1
 _STATUS_TIMEOUT_S = 60
 _MAX_SILENT_CHECKS = 45
 """At 60 s without its GCS, Ray ends the driver and says nothing."""
+_LOOPBACK = "127.0.0.1"
 _VITAL_PROCESSES = {"gcs_server": "GCS", "raylet": "raylet"}
 
 
@@ -46,6 +48,9 @@ class Launch:
         self._settings = settings
         self._address = address
         self._may_update = may_update
+        self._direct = None
+        if settings.direct_ingress:
+            self._direct = DirectIngress(settings.app_name, settings.http.host, settings.http.port)
         self.is_update = False
         self._is_submitted = False
         # Orders submitting against deleting, so that an early Ctrl-C leaves nothing deployed.
@@ -60,7 +65,7 @@ class Launch:
         num_cpus = self._count_cpus()
         try:
             if self._address is None:
-                start_local_ray(reserved_cpus=num_cpus, log_to_driver=True)
+                start_local_ray(reserved_cpus=num_cpus, log_to_driver=True, direct=self._direct)
             else:
                 ray.init(address=resolve(self._address), log_to_driver=verbose)
         except Exception as error:
@@ -233,14 +238,18 @@ class Launch:
         """A private Ray's proxy may still be starting, so that replicas start beside it."""
         http = self._settings.http
         self._progress.enter("Ray", "starting Serve")
-        options = {"host": http.host} | http.for_serve()
+        given = http.for_serve()
+        if self._direct:  # Serve cannot do without its proxy, which goes to a spare port.
+            with socket.create_server((_LOOPBACK, 0)) as spare:
+                given |= {"host": _LOOPBACK, "port": spare.getsockname()[1]}
+        options = {"host": http.host} | given
         proxy = ThreadPoolExecutor(1).submit(serve.start, http_options=options)
         while not wait([proxy], _CONTROLLER_POLL_S).done:
             if self._address is None and ray_compat.find_controller():
                 return proxy
         proxy.result()
         # A Serve that was running already keeps its own options.
-        for key, value in http.for_serve().items():
+        for key, value in given.items():
             if getattr(ray_compat.http_options(), key) != value:
                 raise ConfigError(f"Serve already runs on this cluster with another {key}; omit it")
         return proxy
@@ -289,7 +298,7 @@ class Launch:
 
     def _summarize(self, models: dict[str, Details]) -> Summary:
         settings = self._settings
-        http = ray_compat.http_options()
+        http = settings.http if self._direct else ray_compat.http_options()
         return Summary(
             scheme="https" if http.ssl_certfile else "http",
             host=http.host or settings.http.host,

@@ -55,6 +55,8 @@ def run(
         os.environ.pop(API_KEY_VARIABLE, None)
         if detach and address is None:
             raise ConfigError("--detach needs --address: a private Ray ends with this command")
+        if flags.direct_ingress and address:
+            raise ConfigError("--direct-ingress needs a private Ray: leave it or --address out")
         if reload and detach:
             raise ConfigError("--reload and --detach exclude each other: choose one")
         if reload and not is_config_file(target):

@@ -84,6 +84,7 @@ class Settings(Config):
     app_name: Name = DEFAULT_APP_NAME
     route_prefix: RoutePrefix = "/"
     http: HttpOptions = HttpOptions()
+    direct_ingress: bool = False
 
     @classmethod
     def for_model(cls, model: str) -> Self:
@@ -122,6 +123,7 @@ class Flags:
     tensor_parallel: int | str | None = None
     activation_bits: int | str | None = None
     deterministic: bool | None = None
+    direct_ingress: bool | None = None
 
     def override(self, settings: Settings) -> Settings:
         flags = {field: field for field in vars(self) if field in ModelConfig.model_fields}
@@ -139,9 +141,8 @@ class Flags:
         ingress = self._set(settings.app.ingress, replicas="ingress_replicas", api_key="api_key")
         app = AppConfig.parse({"models": models, "ingress": ingress})
         http = self._set(settings.http, host="host", port="port")
-        return self._set(settings, app_name="app_name").model_copy(
-            update={"app": app, "http": http}
-        )
+        settings = self._set(settings, app_name="app_name", direct_ingress="direct_ingress")
+        return settings.model_copy(update={"app": app, "http": http})
 
     def _set(self, config: ConfigT, **flags_by_field: str) -> ConfigT:
         """An error about one field names its flag."""

@@ -8,6 +8,7 @@ import pickle
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ from ray.serve.request_router import RequestRouter
 from ray.serve.schema import DeploymentStatus
 
 from exserve import ray_compat
+from tests.support.serving import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 COMPAT = ROOT / "exserve" / "ray_compat.py"
@@ -170,3 +172,19 @@ async def test_a_cancelled_call_gets_no_answer_for_grpc_to_leak(kind, monkeypatc
     ray_compat.stop_answering_cancelled_calls.__wrapped__()
     with pytest.raises(asyncio.CancelledError):
         await asyncio.create_task(first_answer())
+
+
+@pytest.mark.anyio
+async def test_direct_ingresses_share_one_port_whatever_serve_gives_them(monkeypatch):
+    from ray.serve._private import replica
+    from ray.serve.config import HTTPOptions
+
+    monkeypatch.setattr(replica, "start_asgi_http_server", replica.start_asgi_http_server)
+    ray_compat.share_direct_port("127.0.0.1", port := free_port())
+    options = {"event_loop": asyncio.get_running_loop(), "enable_so_reuseport": False}
+    start = replica.start_asgi_http_server
+    for task, server in [await start(None, HTTPOptions(port=0), **options) for _ in range(2)]:
+        await asyncio.to_thread(wait_until, partial(getattr, server, "started"))
+        assert server.servers[0].sockets[0].getsockname() == ("127.0.0.1", port)
+        server.should_exit = True
+        await task

@@ -1,5 +1,6 @@
 """Starts that are cut short, and a start under plain Ray Serve."""
 
+import json
 import signal
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
+from websockets.sync.client import connect
 
 from tests.cli.commands import (
     ROOT,
@@ -52,6 +54,37 @@ def test_losing_the_private_ray_ends_in_one_line(tmp_path, tiny_folder, program,
         victim.kill()
         assert command.failure().startswith(f"exserve: Ray's {name} was killed by signal 9; see ")
         assert "Stopping" not in command.stdout
+
+
+def test_a_direct_ingress_owns_the_port_and_outlives_the_standby_engine(tmp_path, tiny_folder):
+    port = free_port()
+    flags = ["--name", "m", "--port", port, "--cache-tokens", 512, "--direct-ingress"]
+    with exserve_serve(tmp_path, tiny_folder, *flags) as command:
+        url = command.url()
+        assert url == f"http://127.0.0.1:{port}/v1"
+        listeners = [
+            each
+            for each in command.find("ray::")
+            if any(s.laddr.port == port and not s.raddr for s in each.net_connections())
+        ]
+        assert len(listeners) == 2
+        assert set(listeners) < set(command.find("ServeReplica"))
+        assert httpx.get(url.replace("/v1", "/health"), timeout=60).is_success
+        with connect(f"ws://127.0.0.1:{port}/v1/session") as session:
+            assert session.ping().wait(60)
+
+        (engine,) = command.find("exserve.engine.worker")
+        assert engine.ppid() == command.process.pid
+        body = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        with httpx.stream("POST", f"{url}/completions", json=body, timeout=240) as reply:
+            engine.kill()
+            *_, last, done = filter(None, reply.iter_lines())
+        assert done == "data: [DONE]"
+        assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == 300
+        assert complete(url, "m").status_code == 200
+        command.press(signal.SIGINT)
+        assert (command.finish(), command.errors, command.family()) == (0, [], [])
 
 
 def test_the_example_config_works_under_serve_run(tmp_path, tiny_folder):
