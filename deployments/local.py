@@ -112,7 +112,8 @@ def start_local_ray(
         )
     import ray
 
-    with ray_compat.minimal_agent() if os.environ[_METRICS_VARIABLE] == "0" else nullcontext():
+    agent = ray_compat.minimal_agent() if os.environ[_METRICS_VARIABLE] == "0" else nullcontext()
+    with agent, ray_compat.no_dashboard():
         ray.init(
             address="local",
             num_cpus=reserved_cpus + (os.cpu_count() or 1) + _SPARE_CPUS,

@@ -126,11 +126,14 @@ def serve(pipe: Pipe, core: EngineCore | EncoderCore, heartbeat_s: float) -> Non
 
 
 def import_libraries() -> None:
-    """Do all that needs neither the model nor a GPU, so that a standby engine has it done."""
+    """Do all that needs neither the model nor GPU memory, so that a standby engine has it done."""
     gc.disable()  # Imports make many objects and little garbage.
     importlib.import_module("torch")
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and _GPU_DRIVER.exists():
+            # Starting the driver takes no GPU memory. torch would set the variable first too.
+            os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
+            pool.submit(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0))
             with contextlib.suppress(ImportError, AttributeError):
                 # Before its first launch Triton hashes its own 400 MB, which needs no GIL.
                 pool.submit(importlib.import_module("triton.runtime.cache").triton_key)

@@ -59,6 +59,13 @@ def minimal_agent() -> AbstractContextManager[object]:
     return mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
 
 
+def no_dashboard() -> AbstractContextManager[object]:
+    """Even without a dashboard, a head waits seconds for a process that only reports its usage."""
+    from unittest import mock
+
+    return mock.patch("ray._private.services.start_api_server", return_value=(None, None))
+
+
 def log_folder() -> str:
     from ray._private.worker import global_worker
 

@@ -52,6 +52,5 @@ def start_quiet_ray():
     from ray._private.worker import _global_node
 
     _global_node.kill_log_monitor()
-    _global_node.kill_dashboard()
     _global_node.kill_monitor()
     return address

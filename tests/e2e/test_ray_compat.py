@@ -37,6 +37,13 @@ def test_the_node_s_agent_is_minimal():
     assert node["MetricsExportPort"] == -1
 
 
+def test_the_head_has_no_dashboard_process():
+    """`start_local_ray` starts it under ray_compat.no_dashboard."""
+    logs = {each.name for each in Path(ray_compat.log_folder()).iterdir()}
+    assert "raylet.out" in logs
+    assert "dashboard.log" not in logs
+
+
 def test_a_running_ray_has_lost_neither_its_raylet_nor_its_gcs():
     """tests/slow/startup kills each of them."""
     assert not {"raylet", "gcs_server"} & ray_compat.dead_processes().keys()
