@@ -162,6 +162,8 @@ def count_values(name: str, value: Any, max_depth: float = math.inf) -> int:
     level, depth, size = [value], 1, 0
     while level:
         size += len(level)
+        if set(map(type, level)) == {int}:  # Of a prompt's many ids, only the extremes can be bad.
+            level = [min(level), max(level)]
         below: list[Any] = []
         for item in level:
             kind = type(item)
