@@ -131,7 +131,8 @@ def share_direct_port(host: str, port: int) -> None:
 
     async def start_shared(app: Any, options: HTTPOptions, **others: Any) -> Any:
         options = options.model_copy(update={"host": host, "port": port})
-        return await start(app, options, **others | {"enable_so_reuseport": True})
+        others["enable_so_reuseport"] = True
+        return await start(app, options, **others)
 
     replica.start_asgi_http_server = start_shared  # type: ignore[attr-defined, assignment]
 

@@ -44,7 +44,7 @@ class GraphPool:
 
     def __init__(self) -> None:
         self._handle = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._is_empty = True
 
     def capture(self, launch: Callable[[], _T]) -> tuple[Callable[[], None], _T]:

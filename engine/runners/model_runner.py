@@ -135,7 +135,8 @@ class ModelRunner:
                 self._wait()  # It would overwrite the last step's tokens, if those are unread.
             kernel, out = self._model.backend.sample, self._inputs.sampled_ids
             pending = PendingSamples(self._logits, samples, kernel, out, self._sampler_graph)
-        wait_for_device = mark(self._device)
+        # `wait` must not hold the runner, whose memory would then be freed only by a collection.
+        wait_for_device, host_cache = mark(self._device), self._host_cache
 
         @cache
         def wait() -> RunnerOutput:
@@ -147,7 +148,7 @@ class ModelRunner:
                     for index, pieces in prompt_logprobs.items()
                 },
                 {index: state.numpy() for index, state in hidden_states.items()},
-                self._host_cache.poll() if self._host_cache else (),
+                host_cache.poll() if host_cache else (),
             )
 
         self._wait = wait
