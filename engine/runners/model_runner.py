@@ -79,6 +79,11 @@ class ModelRunner:
     def cache(self) -> Sequence[LayerCache]:
         return self._cache.layers
 
+    @property
+    def sampled_ids(self) -> Tensor:
+        """What the next step's ids of `~i` stand for. A draft head reads and replaces them."""
+        return self._inputs.sampled_ids
+
     @torch.inference_mode()
     def forward(self, scheduled: SchedulerOutput) -> None:
         if self._host_cache:
