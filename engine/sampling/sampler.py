@@ -84,7 +84,7 @@ class PendingSamples:
             apply_filters(processed, filtered)
             for index, sampling in filtered.items():
                 samplings[index] = _GREEDY if sampling.is_greedy else _PLAIN
-        settings = _settings(samplings)
+        settings = kernel_settings(samplings)
         if graph and processed is logits:
             self._token_ids, self._host_ids = graph.replay(settings, keys)
         else:
@@ -153,7 +153,7 @@ def _split_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
     return settings.view(torch.float32).view(-1, 4), keys.view(torch.int64)
 
 
-def _settings(samplings: Sequence[SamplingParams]) -> NDArray[np.float32]:
+def kernel_settings(samplings: Sequence[SamplingParams]) -> NDArray[np.float32]:
     settings = np.array(
         [(s.temperature, min(s.top_k, 2**24), s.top_p, s.min_p) for s in samplings], np.float32
     )
@@ -162,9 +162,12 @@ def _settings(samplings: Sequence[SamplingParams]) -> NDArray[np.float32]:
 
 
 def _noise_keys(metadata: Sequence[SamplingMetadata]) -> NDArray[np.int64]:
-    """A noise key from seed and position, by SplitMix64. The row and the step never enter it."""
     pairs = [(request.sampling.seed, len(request.token_ids)) for request in metadata]
-    seeds, positions = np.array(pairs, np.uint64).T
+    return noise_keys(*np.array(pairs, np.uint64).T)
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """A noise key from seed and position, by SplitMix64. The row and the step never enter it."""
     x = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
