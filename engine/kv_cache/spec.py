@@ -27,6 +27,8 @@ class KVCacheSpec(ABC):
 
     is_per_token: ClassVar[bool] = True
     """Whether a page holds a run of tokens. If not, it holds a whole state."""
+    sets_group_size: ClassVar[bool] = True
+    """A draft head's lone layer does not, or every other layer would need a page table too."""
 
     @abstractmethod
     def meta_page(self, backend: Backend, dtype: torch.dtype) -> torch.Tensor:
@@ -149,9 +151,12 @@ def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[tuple[KVCacheSpec, ...],
     """The spec of each cache group, and the group of each layer.
 
     As in vLLM, no group has more layers than the rarest kind, so that the groups' pages are alike
-    in size and can come from one pool.
+    in size and can come from one pool. But one layer more does not get a group to itself, where
+    that would be nearly empty.
     """
-    size, seen = min(Counter(specs).values()), Counter[KVCacheSpec]()
+    counts = Counter(spec for spec in specs if spec.sets_group_size).values()
+    size, seen = min(counts), Counter[KVCacheSpec]()
+    size += size >= 8 and size + 1 in counts
     groups: dict[tuple[KVCacheSpec, int], int] = {}
     indices = []
     for spec in specs:
