@@ -73,12 +73,12 @@ def check_text_files(config: ModelConfig, folder: Path) -> None:
 def find_draft_model(config: ModelConfig, tokenizer: ModelTokenizer) -> Path | None:
     if not (config.speculation and (name := config.speculation.draft_model)):
         return None
-    folder = Checkpoint.open(locate(name)).folder
-    if not have_same_tokens(tokenizer, ModelTokenizer(folder)):
+    draft = Checkpoint.open(locate(name))
+    if not (draft.eagle3 or have_same_tokens(tokenizer, ModelTokenizer(draft.folder))):
         raise ModelLoadError(
             f"draft_model {name!r} has another tokenizer than the model: choose one of its family"
         )
-    return folder
+    return draft.folder
 
 
 def have_same_tokens(first: ModelTokenizer, second: ModelTokenizer) -> bool:

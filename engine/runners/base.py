@@ -36,7 +36,7 @@ class EngineLimits:
     num_host_pages: int = 0
     max_loras: int = 0
     num_scratch_pages: int = 0
-    """Beyond `num_pages`, for an MTP head. The scheduler never sees them."""
+    """Beyond `num_pages`, for a draft head. The scheduler never sees them."""
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

@@ -19,7 +19,7 @@ from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.runners.host_cache import num_staging_pages
 from exserve.engine.sampling.sampler import MAX_LOGPROB_ROWS
-from exserve.engine.speculation.mtp import scratch_tokens
+from exserve.engine.speculation.head import scratch_tokens
 from exserve.errors import ModelLoadError
 from exserve.kernels.backend import Backend
 from exserve.kernels.gemm.layout import MAX_SCRATCH_BYTES
@@ -118,7 +118,9 @@ def limits_within(
             for memory, size in devices
         ]
         most_pages = min(int(room // size) for room, (_, size) in zip(rooms, devices, strict=True))
-        num_scratch_pages = _pages_for(groups, _scratch_tokens(config, backend, max_batch_size))
+        num_scratch_pages = 0
+        if architecture.draft_head:
+            num_scratch_pages = _pages_for(groups, _scratch_tokens(config, backend, max_batch_size))
         most_pages -= num_scratch_pages
         if not config.cache_tokens:  # Sliding windows need less for one long sequence.
             wanted_pages = pages_for_sequence(groups, wanted_tokens, chunk_size)
@@ -161,8 +163,7 @@ def limits_within(
 
 
 def _scratch_tokens(config: ModelConfig, backend: Backend, max_batch_size: int) -> int:
-    if not (config.speculation and config.uses_mtp):
-        return 0
+    assert config.speculation
     num_rows = min(config.speculation.max_batch_size, max_batch_size)
     return num_rows * scratch_tokens(backend.page_size)
 
@@ -192,7 +193,8 @@ class Savings(NamedTuple):
     def choose(cls, checkpoint: Checkpoint, config: ModelConfig, memory: Memory) -> Self:
         """`memory` is the GPU's before the load."""
         weights, architecture = checkpoint.weights, checkpoint.architecture
-        names = ("model.layers.", "lm_head.", *(["mtp."] if config.uses_mtp else []))
+        head = architecture.draft_head
+        names = ("model.layers.", "lm_head.", *([head.prefix] if head else []))
         taken = sum(
             weights.loaded_bytes(name) for name in weights.tensors if name.startswith(names)
         )

@@ -174,8 +174,8 @@ def _describe(case: Case, limits: EngineLimits) -> Finding:
         f"on {place}, {size(footprint.device_bytes(memory))} of weights and a cache of about "
         f"{case.cache_tokens():,} tokens ({size(limits.num_pages * footprint.page_bytes())})"
     )
-    if case.config.uses_mtp:
-        text += ", both with the MTP head's"
+    if head := footprint.model.checkpoint.architecture.draft_head:
+        text += f", both with the {head.name} head's"
     if footprint.savings(memory).offloads_embeddings:
         text += ", with the embeddings in host memory"
     wanted_len = choose_context_len(case.model.checkpoint.architecture, case.config)

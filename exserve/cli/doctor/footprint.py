@@ -46,7 +46,8 @@ class Footprint:
     adapters: Sequence[LoraAdapter] = ()
 
     def __post_init__(self) -> None:
-        checkpoint = self.model.checkpoint.with_settings(self.config)
+        draft = self.draft.checkpoint if self.draft else None
+        checkpoint = self.model.checkpoint.with_draft(draft, self.config).with_settings(self.config)
         object.__setattr__(self, "model", self.model._replace(checkpoint=checkpoint))
 
     @property
@@ -94,6 +95,8 @@ class Footprint:
         for weight in weights.declared(decoder):
             total += self._own(weight, self._whole_bytes(weight, itemsize))
         ropes = {getattr(block.module, "rope", None) for block in decoder.blocks}
+        if decoder.draft_head:
+            ropes.add(decoder.draft_head.attention.rope)
         context_len = choose_context_len(checkpoint.architecture, self.config)
         return total + sum(4 * rope.size * context_len for rope in ropes if rope)
 
@@ -186,7 +189,7 @@ class Footprint:
         return KVCacheLayout(specs, [self._device] * len(specs), self._backend(), self.dtype)
 
     def _draft_bytes(self, memory: Memory) -> int:
-        if self.draft is None or self.config.speculation is None:
+        if self.draft is None or self.draft.checkpoint.eagle3 or self.config.speculation is None:
             return 0
         config = draft_config(self.draft.checkpoint, self.config, self.config.speculation)
         draft = Footprint(config, self.draft, self.on_cpu)

@@ -12,7 +12,8 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.config import read_json
-from exserve.engine.checkpoint.hub import explain, fetch_headers, list_files
+from exserve.engine.checkpoint.eagle3 import is_eagle3
+from exserve.engine.checkpoint.hub import check_has_tokenizer, explain, fetch_headers, list_files
 from exserve.engine.checkpoint.locate import parse_model
 from exserve.engine.checkpoint.vision import VISION_FILES, read_vision_files
 from exserve.engine.checkpoint.weights import Weights
@@ -59,12 +60,16 @@ def _on_hub(repo: str, revision: str) -> InspectedModel:
             path = hf_hub_download(repo, name, revision=commit, cache_dir=scratch)
         folder = Path(path).parent
         config = read_json(folder / "config.json")
-        architecture = parse_architecture(config)
-        weights = Weights.detect(folder, config, fetch_headers(repo, commit, names))
-        if architecture.decoder:
-            weights = weights.renamed(architecture.decoder)
-        vision = read_vision_files(folder, config)
-        checkpoint = Checkpoint(folder, architecture, weights, frozenset(), b"", vision=vision)
+        if is_eagle3(config):
+            checkpoint = Checkpoint.of_eagle3(folder, config, fetch_headers(repo, commit, names))
+        else:
+            check_has_tokenizer(names)
+            architecture = parse_architecture(config)
+            weights = Weights.detect(folder, config, fetch_headers(repo, commit, names))
+            if architecture.decoder:
+                weights = weights.renamed(architecture.decoder)
+            vision = read_vision_files(folder, config)
+            checkpoint = Checkpoint(folder, architecture, weights, frozenset(), b"", vision=vision)
     cache = Path(constants.HF_HUB_CACHE).absolute()
     disk = next(path for path in (cache, *cache.parents) if path.exists())
     return InspectedModel(checkpoint, shutil.disk_usage(disk).free)
