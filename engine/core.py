@@ -144,7 +144,9 @@ class EngineCore:
         if self._removed_adapters:
             self._drop_unused_adapters()
         self._masks.compute_deferred()
-        if self._speculator:
+        if self._speculator and self._speculator.drafts_on_device:
+            self._speculate_with_overlap(self._speculator)
+        elif self._speculator:
             self._speculate(self._speculator)
         else:
             self._launch(self._schedule())
@@ -207,7 +209,7 @@ class EngineCore:
         return self._prompt_embeds.attach(self._scheduler.schedule())
 
     def _speculate(self, speculator: Speculator) -> None:
-        """A step that verifies drafts overlaps neither the step before it nor the one after."""
+        """With drafts from the host, a step overlaps neither the one before nor the one after."""
 
         def draft_and_verify() -> SchedulerOutput:
             drafted = speculator.add_drafts(self._scheduler.schedule(), self.limits.max_batch_size)
@@ -225,6 +227,25 @@ class EngineCore:
             speculator.time(lambda: self._launch(self._schedule()), batch_size, has_drafts=False)
         else:
             self._launch(self._schedule())  # It waits for nothing, so its time says nothing.
+
+    def _speculate_with_overlap(self, speculator: Speculator) -> None:
+        """A draft head runs right after a step's sampling, and leaves its drafts on the device.
+
+        Meanwhile the host reads that step, and so schedules the next at known positions. It reads
+        the drafts only once that step's forward pass is running.
+        """
+        earlier = self._in_flight.scheduled if self._in_flight else None
+
+        def launch() -> SchedulerOutput:
+            if speculator.has_launched or (earlier and earlier.has_drafts):
+                self._update_from_output()
+            drafted = speculator.add_drafts(self._scheduler.schedule(), self.limits.max_batch_size)
+            return self._launch(self._prompt_embeds.attach(drafted))
+
+        if earlier or not self.limits.overlaps:
+            speculator.time_with_overlap(launch, len(self._sequences), earlier)
+        else:
+            launch()
 
     def _launch(self, scheduled: SchedulerOutput) -> SchedulerOutput:
         """Overlap scheduling: the last step is read between this one's forward pass and sampling.
@@ -249,6 +270,8 @@ class EngineCore:
         return None
 
     def _sample(self, scheduled: SchedulerOutput) -> Exception | None:
+        if speculator := self._speculator:
+            scheduled = speculator.read_drafts(scheduled)
         sequences = (self._sequences.get(r.request_id) for r in scheduled.rows if not r.draft_ids)
         due = [each for each in sequences if each and each.processors and not each.num_uncomputed]
         self._masks.compute_due(due)
@@ -261,11 +284,17 @@ class EngineCore:
             # Not for one that has ended or been rewound since, or that is still prefilling.
             if sequence is None or (sequence.num_uncomputed and not row.draft_ids):
                 continue
+            if row.draft_ids and row.draft_ids[-1] < 0:  # Its logits processors rule it out.
+                continue
             samples.append(sequence.begin_sample(len(samples), index, row.draft_ids))
         try:
-            self._in_flight = _InFlightStep(scheduled, samples, self._runner.sample(samples))
+            wait_for_output = self._runner.sample(samples)
+            if speculator:
+                rows = (scheduled.rows[each.row] for each in samples)
+                speculator.launch_drafts(rows, len(self._sequences), self.limits.max_batch_size)
         except Exception as error:
             return error
+        self._in_flight = _InFlightStep(scheduled, samples, wait_for_output)
         return None
 
     def _update_from_output(self) -> None:

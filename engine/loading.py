@@ -15,6 +15,7 @@ from exserve.engine.core import EngineCore
 from exserve.engine.encoder_core import EncoderCore
 from exserve.engine.models.base import Model
 from exserve.engine.models.decoder import Decoder
+from exserve.engine.models.draft_heads import Eagle3Config
 from exserve.engine.models.exllamav2.selection import load_exllama_model, needs_exllamav2
 from exserve.engine.models.loader import Loader
 from exserve.engine.parallel.collectives import ALONE, Group
@@ -31,7 +32,7 @@ from exserve.engine.runners.memory import (
 )
 from exserve.engine.runners.model_runner import ModelRunner, warm_up
 from exserve.engine.speculation.draft_model import DraftModelProposer
-from exserve.engine.speculation.mtp import MtpProposer
+from exserve.engine.speculation.head import HeadProposer
 from exserve.engine.speculation.ngram import NgramProposer
 from exserve.engine.speculation.speculator import Proposer, Speculator
 from exserve.engine.stopwatch import startup
@@ -62,7 +63,9 @@ def load_engine_core(
 
     Under tensor parallelism it starts the other ranks, unless it is given them.
     """
+    checkpoint = checkpoint.with_draft(draft, config)
     check_sharding(checkpoint.with_settings(config), config)
+    has_head = config.uses_mtp or checkpoint.draft is not None
     if config.tensor_parallel > 1 and ranks is None:
         ranks = Ranks.start(config.tensor_parallel, choose_device(config))
     vocab_size = min(len(vocabulary), checkpoint.architecture.vocab_size)
@@ -70,7 +73,7 @@ def load_engine_core(
     compiler_for(vocabulary)  # Later it would stall every stream.
     startup.lap("grammar index")
     proposer: Proposer = NgramProposer()
-    if (settings := config.speculation) and draft:
+    if (settings := config.speculation) and draft and not has_head:
         # First, since the model's cache takes all the memory that is left.
         proposer = load_draft_model(draft, config, settings, vocab_size)
     load = partial(load_runner, checkpoint, config, vocab_size, adapters=adapters)
@@ -80,9 +83,9 @@ def load_engine_core(
         load_all = partial(ranks.load, load_rank) if ranks else load_rank
         runner, speculator = load_all(on_warm_up=on_warm_up), None
         if settings:
-            most_rows = settings.max_batch_size
-            own = MtpProposer(runner, vocab_size, most_rows) if config.uses_mtp else proposer
-            speculator = Speculator(own, settings.max_draft_tokens, most_rows)
+            sizes = settings.max_draft_tokens, settings.max_batch_size
+            own = HeadProposer(runner, vocab_size, *sizes) if has_head else proposer
+            speculator = Speculator(own, *sizes)
         return EngineCore(lambda: runner, vocabulary, speculator, adapters=adapters, images=images)
 
     device = choose_device(config)
@@ -286,7 +289,8 @@ def choose_dtype(checkpoint: Checkpoint, config: ModelConfig, device: torch.devi
             return torch.float32
         # The packed GEMM needs float16, in which an overflow saturates.
         decoder, weights = checkpoint.architecture.decoder, checkpoint.weights
-        is_trained_wide = any(each.dtype == "BF16" for each in weights.tensors.values())
+        own = (e for name, e in weights.tensors.items() if not name.startswith(Eagle3Config.prefix))
+        is_trained_wide = any(each.dtype == "BF16" for each in own)
         is_wide = is_trained_wide or (decoder is not None and decoder.prefers_bfloat16)
         # EmbeddingGemma is stored in float32, and overflows as every Gemma does.
         is_wide |= not decoder and any("pre_feedforward_layernorm" in m for m in weights.modules)

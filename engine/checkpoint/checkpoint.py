@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.config import read_eos_ids, read_json
+from exserve.engine.checkpoint.draft_heads import own_mtp_head, rounded
+from exserve.engine.checkpoint.eagle3 import fitted, is_eagle3, layer_settings, read_eagle3
 from exserve.engine.checkpoint.files import StoredTensor, find_weight_files, read_header
 from exserve.engine.checkpoint.fingerprint import fingerprint
 from exserve.engine.checkpoint.pooling import LAST_TOKEN, Pooling, read_pooling
 from exserve.engine.checkpoint.vision import VisionFiles, read_vision_files
 from exserve.engine.checkpoint.weights import Weights
 from exserve.engine.models.architecture import Architecture, DecoderConfig
+from exserve.engine.models.draft_heads import DraftHeadConfig, Eagle3Config
 from exserve.engine.models.registry import parse_architecture
 from exserve.engine.models.transformers.config import encoder_architecture
+from exserve.engine.quantization.base import Tensors
+from exserve.engine.quantization.dense import DenseFormat
 from exserve.engine.quantization.online import OnlineFormat
 from exserve.errors import ModelLoadError
 
@@ -35,6 +41,10 @@ class Checkpoint:
     pooling: Pooling | None = None
     """Present if its files say that it embeds or reranks."""
     vision: VisionFiles | None = None
+    eagle3: Eagle3Config | None = None
+    """Present if the folder holds an EAGLE-3 head, and no model."""
+    draft: Checkpoint | None = None
+    """Such a head, which `with_settings` joins to this model."""
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
@@ -44,27 +54,69 @@ class Checkpoint:
         except (ModelLoadError, OSError) as error:
             raise ModelLoadError(f"cannot load {str(folder)!r}: {error}") from None
 
-    def with_settings(self, config: ModelConfig, device: torch.device | None = None) -> Self:
-        """As the settings will have it read, on that device: `quantize`, and any MTP head."""
-        return (self._with_mtp() if config.uses_mtp else self)._rounded(config, device)
+    @classmethod
+    def of_eagle3(cls, folder: Path, config: Mapping[str, Any], stored: Tensors) -> Self:
+        """A head alone, which is of use only to `with_draft`."""
+        head, tensors = read_eagle3(config, stored)
+        architecture = parse_architecture(layer_settings(config))
+        weights = Weights(tensors, (DenseFormat(),))
+        return cls(folder, architecture, weights, frozenset(), b"", eagle3=head)
 
-    def _with_mtp(self) -> Self:
-        decoder, modules = self.architecture.decoder, self.weights.modules
-        if decoder and decoder.uses_mtp:
+    def with_draft(self, draft: Checkpoint | None, config: ModelConfig) -> Self:
+        """Takes on what `draft_model` names if that is an EAGLE-3 head, and not a whole model."""
+        method = config.speculation and config.speculation.method
+        if not (draft and draft.eagle3):
+            if draft and method == "eagle3":
+                raise ModelLoadError(
+                    "speculation's method is eagle3, but draft_model is no EAGLE-3 head: use auto"
+                )
             return self
-        if not (decoder and decoder.mtp):
-            reason = "exserve runs only the MTP heads of Qwen3-Next, Qwen3.5 and its successors"
-        elif not any(each.startswith("mtp.") for each in modules):
-            reason = "this checkpoint holds no MTP head"
-        elif any(each.startswith("mtp.layers.1.") for each in modules):
-            reason = "exserve runs only MTP heads of one layer, and this one has more"
+        if method == "draft_model":
+            raise ModelLoadError(
+                "speculation's method is draft_model, but that names an EAGLE-3 head: use auto"
+            )
+        is_native = self.architecture.decoder and config.runner in ("auto", "native")
+        if not is_native or config.num_gpus > 1:
+            raise ModelLoadError(
+                "An EAGLE-3 head needs a model on the native runner, on one GPU: remove runner, "
+                "tensor_parallel and gpus_per_replica, or choose another speculation method"
+            )
+        return replace(self, draft=draft)
+
+    def with_settings(self, config: ModelConfig, device: torch.device | None = None) -> Self:
+        """As the settings will have it read, on that device: `quantize`, and any draft head."""
+        if self.eagle3:
+            raise ModelLoadError(
+                f"{str(self.folder)!r} is an EAGLE-3 head: serve the model that it was trained "
+                "for, and name this as speculation's draft_model"
+            )
+        decoder = self.architecture.decoder
+        if self.architecture.draft_head:
+            return self
+        if config.uses_mtp:
+            mtp = own_mtp_head(decoder, self.weights)
+            joined = self._with_head(mtp, self.weights)._rounded(config, device)
+        elif decoder and self.draft and self.draft.eagle3:
+            alone = self._rounded(config, device)
+            tensors = {**alone.weights.tensors, **self.draft.weights.tensors}
+            head = fitted(self.draft.eagle3, decoder)
+            joined = alone._with_head(head, replace(alone.weights, tensors=tensors))
         else:
-            decoder = replace(decoder, uses_mtp=True)
-            self.weights.check_headers(decoder)
-            return replace(self, architecture=Architecture.of(decoder))
-        raise ModelLoadError(
-            f"speculation's method is mtp, but {reason}: use ngram, or name a draft_model"
-        )
+            return self._rounded(config, device)
+        return joined._with_rounded_head(config, device)
+
+    def _with_head(self, head: DraftHeadConfig, weights: Weights) -> Self:
+        assert self.architecture.decoder
+        decoder = replace(self.architecture.decoder, draft_head=head)
+        weights.check_headers(decoder)
+        return replace(self, architecture=Architecture.of(decoder), weights=weights)
+
+    def _with_rounded_head(self, config: ModelConfig, device: torch.device | None) -> Self:
+        decoder, settings = self.architecture.decoder, config.speculation
+        is_wanted = settings and settings.quantize_head and config.matmul != "exllamav2"
+        if not (is_wanted and self.weights.is_quantized and decoder and decoder.draft_head):
+            return self
+        return self._with_head(*rounded(decoder.draft_head, decoder, self.weights, device))
 
     def _rounded(self, config: ModelConfig, device: torch.device | None) -> Self:
         weights, scheme = self.weights, config.quantize
@@ -99,6 +151,8 @@ class Checkpoint:
         if not (folder / "config.json").exists():
             raise ModelLoadError("it has no config.json")
         config = read_json(folder / "config.json")
+        if is_eagle3(config):
+            return cls.of_eagle3(folder, config, _read_headers(paths))
         pooling = read_pooling(folder, config)
         has_kv_cache = pooling is None or pooling.uses_kv_cache
         architecture = (parse_architecture if has_kv_cache else encoder_architecture)(config)

@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from exserve.engine.checkpoint.adapter import CONFIG_NAME, adapter_files
 from exserve.engine.checkpoint.config import read_json
+from exserve.engine.checkpoint.eagle3 import is_eagle3, read_eagle3
 from exserve.engine.checkpoint.files import (
     INDEX_NAME,
     StoredTensor,
@@ -82,16 +83,23 @@ def _model_files(offered: Collection[str]) -> list[str]:
         raise ModelLoadError(explain_no_weights(offered))
     if "config.json" not in offered:
         raise ModelLoadError("it has no config.json")
-    if {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(offered):
-        raise ModelLoadError("it has no tokenizer.json; use a copy of the model that has one")
     wanted = _SMALL_FILES if "tokenizer.json" in offered else _SMALL_FILES | _OLDER_TOKENIZER_FILES
     wanted = wanted.union(filter(POOLING_FILES.fullmatch, offered))
     return sorted(wanted.intersection(offered)) + weight_names(offered)
 
 
+def check_has_tokenizer(names: Collection[str]) -> None:
+    if {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(names):
+        raise ModelLoadError("it has no tokenizer.json; use a copy of the model that has one")
+
+
 def _check_model(repo: str, commit: str | None, folder: Path, names: Collection[str]) -> None:
     """Its config, and then the headers of its weights, since a config may not name their format."""
     config = read_json(folder / "config.json")
+    if is_eagle3(config):
+        read_eagle3(config, fetch_headers(repo, commit, names))
+        return
+    check_has_tokenizer(names)
     parse_architecture(config)
     check_declared_format(config)
     if SETTINGS_NAME in names:

@@ -88,10 +88,11 @@ class Weights:
         return first if isinstance(first := self.formats[0], OnlineFormat) else None
 
     def loaded_bytes(self, name: str) -> int:
-        """A tensor's stored bytes, unless the `quantize` setting makes them fewer."""
-        module, online = name.removesuffix(".weight"), self.online_format
-        if online and online.holds(module, self.tensors):
-            return online.device_bytes(module, self.tensors)
+        """A tensor's stored bytes, unless it is rounded at load."""
+        module = name.removesuffix(".weight")
+        for each in self.formats:
+            if isinstance(each, OnlineFormat) and each.holds(module, self.tensors):
+                return each.device_bytes(module, self.tensors)
         return self.tensors[name].num_bytes
 
     def format_of(self, module: str) -> WeightFormat[Any]:

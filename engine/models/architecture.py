@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from exserve.engine.kv_cache.recurrent_state import RecurrentStateSpec
 from exserve.engine.kv_cache.spec import KVCacheSpec
 from exserve.engine.layers.base import (
     BlockConfig,
@@ -19,33 +18,11 @@ from exserve.engine.layers.base import (
     Weight,
 )
 from exserve.engine.layers.per_layer_embedding import PerLayerEmbeddingConfig
+from exserve.engine.models.draft_heads import DraftHeadConfig, MtpConfig
 
 if TYPE_CHECKING:
     from exserve.engine.models.decoder import Decoder
     from exserve.engine.models.loader import Loader
-
-
-@dataclass(frozen=True)
-class MtpConfig:
-    """A multi-token prediction (MTP) head: one more layer, with the decoder's own LM head.
-
-    From a token's embedding and the decoder's hidden state before it, it predicts the next token.
-    """
-
-    embedding_norm: NormConfig
-    hidden_norm: NormConfig
-    projection: LinearConfig
-    """Its inputs are the two norms' outputs, the embedding's first."""
-    attention: BlockConfig
-    feed_forward: BlockConfig
-    final_norm: NormConfig
-
-    def weights(self) -> Iterator[Weight]:
-        yield self.projection
-        yield from (each.weight for each in (self.embedding_norm, self.hidden_norm))
-        yield from self.attention.weights()
-        yield from self.feed_forward.weights()
-        yield self.final_norm.weight
 
 
 @dataclass(frozen=True)
@@ -73,7 +50,8 @@ class DecoderConfig:
     """How the names begin of tensors in the layers that a file may hold, and that are not read."""
     mtp: MtpConfig | None = None
     """The head that checkpoints of its family may hold."""
-    uses_mtp: bool = False
+    draft_head: DraftHeadConfig | None = None
+    """The one that is loaded with it: that head, or an EAGLE-3 head."""
 
     @property
     def blocks(self) -> list[BlockConfig]:
@@ -90,9 +68,9 @@ class DecoderConfig:
 
     @cached_property
     def linears(self) -> list[LinearConfig]:
-        """Those that an adapter may change: not the routers, the routed experts or an MTP head."""
+        """Those that an adapter may change: not the routers, the routed experts or a draft head."""
         stacked = {each.module for each in self.experts}
-        weights = replace(self, uses_mtp=False).weights({"lm_head", *stacked})
+        weights = replace(self, draft_head=None).weights({"lm_head", *stacked})
         linears = (each for each in weights if isinstance(each, LinearConfig))
         return [each for each in linears if each.applies_adapters or not each.is_raw]
 
@@ -102,15 +80,8 @@ class DecoderConfig:
 
     @property
     def cache_specs(self) -> tuple[KVCacheSpec, ...]:
-        """An MTP head adds the last two: its attention's, and a state for one hidden state."""
         specs = [spec for block in self.blocks if (spec := block.module.cache)]
-        if self.mtp and self.uses_mtp:
-            assert self.mtp.attention.module.cache
-            # A state like the others joins their cache groups, which have a place to spare.
-            sizes = (each.size for each in specs if isinstance(each, RecurrentStateSpec))
-            state = RecurrentStateSpec(max([self.hidden_size, *sizes]))
-            specs += [self.mtp.attention.module.cache, state]
-        return tuple(specs)
+        return (*specs, *(self.draft_head.cache_specs(specs) if self.draft_head else ()))
 
     def declared_name(self, name: str) -> str:
         for stored, declared in self.renames:
@@ -134,15 +105,14 @@ class DecoderConfig:
 
     def load(self, loader: Loader) -> Decoder:
         from exserve.engine.models.decoder import Decoder
-        from exserve.engine.models.mtp import MtpDecoder
 
-        return (MtpDecoder if self.uses_mtp else Decoder)(self, loader)
+        return self.draft_head.load(self, loader) if self.draft_head else Decoder(self, loader)
 
     def _layer_weights(self) -> Iterator[Weight]:
         for block in self.blocks:
             yield from block.weights()
-        if self.mtp and self.uses_mtp:
-            yield from self.mtp.weights()
+        if self.draft_head:
+            yield from self.draft_head.weights()
 
 
 @dataclass(frozen=True)
@@ -162,6 +132,10 @@ class Architecture:
     """Present if the native runner can run the model."""
     fallbacks: tuple[str, ...] = field(default=("transformers",), compare=False)
     """The runners that know a model which the native runner does not."""
+
+    @property
+    def draft_head(self) -> DraftHeadConfig | None:
+        return self.decoder.draft_head if self.decoder else None
 
     @classmethod
     def of(cls, decoder: DecoderConfig) -> Self:

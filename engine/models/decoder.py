@@ -1,6 +1,6 @@
 """The native decoder: one loop over residual blocks, for every family, device and backend."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -70,7 +70,8 @@ class Decoder:
         rope = next((each.rope for each in mixers if isinstance(each, AttentionConfig)), None)
         self._cos_sin_cache = loader.cos_sin_cache(rope) if rope else None
         """For M-RoPE, which only models with one kind of RoPE have."""
-        ends = accumulate(sum(map(bool, layer)) for layer in config.layers)
+        ends = list(accumulate(sum(map(bool, layer)) for layer in config.layers))
+        self._first_blocks = [0, *ends]
         self._layers_by_last_block = {end - 1: index for index, end in enumerate(ends)}
 
     def wants_graph(self, num_tokens: int) -> bool:
@@ -79,8 +80,21 @@ class Decoder:
     def __call__(
         self, batch: ForwardBatch, cache: Sequence[LayerCache], embeddings: Embeddings = ()
     ) -> Tensor:
-        """Each block's output, `delta`, joins the residual stream inside the next block's norm."""
+        return self._forward(batch, cache, embeddings)[0]
+
+    def _forward(
+        self,
+        batch: ForwardBatch,
+        cache: Sequence[LayerCache],
+        embeddings: Embeddings,
+        layer_ids: Collection[int] = (),
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The head's input, and the residual stream as it enters each of these layers.
+
+        Each block's output, `delta`, joins the residual stream inside the next block's norm.
+        """
         ops, dtype, embeddings = self.backend, self.dtype, list(embeddings)
+        tapped, streams = {self._first_blocks[index] for index in layer_ids}, []
         if batch.rope_positions is not None:
             batch = self._with_mrope(batch, batch.rope_positions)
         delta, post_norm = self._embed(batch.token_ids, embeddings)[None], None
@@ -95,6 +109,8 @@ class Decoder:
                 assert post_norm
                 residual += ops.rms_norm(delta, post_norm, None, residual.dtype)
                 x = ops.reorder(saturate(residual, dtype), module.order)
+            if number in tapped:
+                streams.append(residual.to(dtype, copy=True))
             delta = module(x, batch, None if index is None else cache[index])
             if needs_all_reduce:
                 delta = self._group.all_reduce(delta, dtype)
@@ -103,9 +119,10 @@ class Decoder:
                 residual *= residual_scale
             if embeddings and number in self._layers_by_last_block:
                 self._add_deepstack(residual, embeddings, self._layers_by_last_block[number])
-        return ops.add_rms_norm(
-            residual, delta, post_norm, self._final_norm, self._head.order, dtype
-        )
+        x = ops.add_rms_norm(residual, delta, post_norm, self._final_norm, self._head.order, dtype)
+        if len(self._blocks) in tapped:
+            streams.append(residual.to(dtype))
+        return x, streams
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         if self._config.logit_scale != 1:

@@ -1,4 +1,4 @@
-"""A decoder with its multi-token prediction (MTP) head, whose cache it fills in every step.
+"""A decoder with a draft head, whose cache it fills in every step, and the MTP head.
 
 The head's input for a token is its embedding, and the decoder's hidden state of the token before.
 So the head's keys depend on the same tokens as any layer's, and lie in the same pages. The latest
@@ -6,6 +6,7 @@ hidden state is kept as a recurrent state. Chunks, prefix hits, preemption, swap
 drafts then treat the head as they do the decoder, and know nothing of it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -14,75 +15,107 @@ from torch.nn import functional
 
 from exserve.engine.kv_cache.recurrent_state import FROM_ROW_BEFORE
 from exserve.engine.kv_cache.storage import LayerCache
-from exserve.engine.layers.attention import Attention, AttentionConfig
+from exserve.engine.layers.attention import Attention
 from exserve.engine.layers.base import ForwardBatch, LinearConfig
 from exserve.engine.models.architecture import DecoderConfig
 from exserve.engine.models.base import Embeddings
 from exserve.engine.models.decoder import Decoder
+from exserve.engine.models.draft_heads import DraftHeadConfig, MtpConfig
 from exserve.engine.models.loader import Loader
+from exserve.kernels.linear import sum_partials
 from exserve.kernels.metadata import AttentionMetadata
 
 KEYS_LAYER, STATE_LAYER = -2, -1
 """The head's places among the cache's layers."""
 
 
-class MtpDecoder(Decoder):
-    def __init__(self, config: DecoderConfig, loader: Loader) -> None:
+class DraftingDecoder(Decoder, ABC):
+    def __init__(self, config: DecoderConfig, loader: Loader, head: DraftHeadConfig) -> None:
         super().__init__(config, loader)
-        mtp, loader = config.mtp, loader.without_adapters()
-        assert mtp is not None
-        attention, feed_forward = mtp.attention, mtp.feed_forward
-        assert isinstance(attention.module, AttentionConfig)
-        assert attention.norm is not None
-        assert feed_forward.norm is not None
+        loader = loader.without_adapters()
         for weight in loader.weights.declared(config):
-            if isinstance(weight, LinearConfig) and weight.modules[0].startswith("mtp."):
+            if isinstance(weight, LinearConfig) and weight.modules[0].startswith(head.prefix):
                 loader.weights.check_linear(weight)
-        self._input_norms = [loader.norm(mtp.embedding_norm), loader.norm(mtp.hidden_norm)]
-        self._projection = loader.linear(mtp.projection)
-        self._attention_norm = loader.norm(attention.norm)
-        self._attention = Attention(attention.module, loader)
-        self._feed_forward_norm = loader.norm(feed_forward.norm)
-        self._feed_forward = feed_forward.module.load(loader)
-        self._mtp_norm = loader.norm(mtp.final_norm)
+        self.state_size = head.hidden_norm.size
+        self._input_norms = [loader.norm(head.embedding_norm), loader.norm(head.hidden_norm)]
+        self._projection = loader.linear(head.projection)
+        self._attention = Attention(head.attention, loader)
+        self._feed_forward_norm = loader.norm(head.feed_forward_norm)
+        self._feed_forward = head.feed_forward.load(loader)
+        self._output_norm = loader.norm(head.final_norm)
+        self._lm_head = loader.linear(head.lm_head) if head.lm_head else None
 
     def __call__(
         self, batch: ForwardBatch, cache: Sequence[LayerCache], embeddings: Embeddings = ()
     ) -> Tensor:
-        """Of the head only keys and values are computed. Its output would not be used."""
-        embeddings, keys, states = list(embeddings), cache[KEYS_LAYER], cache[STATE_LAYER]
-        hidden = super().__call__(batch, cache, embeddings)
-        previous = _shift(self.hidden_states(hidden), batch.groups[states.group], states.pages)
-        batch = batch._replace(adapters=None)
-        if batch.rope_positions is not None:
-            batch = self._with_mrope(batch, batch.rope_positions)
-        _, x = self._enter(self._embed(batch.token_ids, embeddings), previous)
-        self._attention.store(x, batch, keys)
+        """Of the head only keys and values are computed. Its output would not be used.
+
+        A prompt with images or embeddings gets no drafts, so the head need not see those.
+        """
+        keys, states = cache[KEYS_LAYER], cache[STATE_LAYER]
+        hidden, own_states = self._hidden_and_states(batch, cache, embeddings)
+        previous = _shift(own_states, batch.groups[states.group], states.pages)
+        _, x = self._enter(batch.token_ids, previous)
+        self._attention.store(x, batch._replace(adapters=None), keys)
         return hidden
 
-    def predict(self, batch: ForwardBatch, previous: Tensor, cache: LayerCache) -> Tensor:
-        """The whole head. Returns the input of `logits`, as the decoder does.
+    def predict(
+        self, batch: ForwardBatch, previous: Tensor, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """The whole head. Returns the logits, and the next draft's `previous`.
 
-        previous: [tokens, hidden], the hidden state before each token, in the model's own order.
+        previous: [tokens, state size], the hidden state before each token. It may be overwritten.
         """
         ops, dtype, feed_forward = self.backend, self.dtype, self._feed_forward
-        residual, x = self._enter(self._embed(batch.token_ids, ()), previous)
+        residual, x = self._enter(batch.token_ids, previous)
         delta = self._attention(x, batch, cache)
         x = ops.add_rms_norm(
             residual, delta, None, self._feed_forward_norm, feed_forward.order, dtype
         )
         delta = feed_forward(x, batch, None)
-        return ops.add_rms_norm(residual, delta, None, self._mtp_norm, self._head.order, dtype)
+        normed = ops.add_rms_norm(residual, delta, None, self._output_norm, None, dtype)
+        if self._lm_head:
+            logits = sum_partials(self._lm_head(ops.reorder(normed, self._lm_head.order), None))
+        else:
+            logits = self.logits(ops.reorder(normed, self._head.order))
+        return self._leave(logits, residual, normed)
 
-    def _enter(self, embedded: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's residual stream, and its attention's input."""
-        ops, dtype = self.backend, self.dtype
+    @abstractmethod
+    def _hidden_and_states(
+        self, batch: ForwardBatch, cache: Sequence[LayerCache], embeddings: Embeddings
+    ) -> tuple[Tensor, Tensor]:
+        """The decoder's forward pass: its result, and each token's hidden state for the head."""
+
+    @abstractmethod
+    def _enter(self, token_ids: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's fp32 residual stream, and its attention's input."""
+
+    def _leave(self, logits: Tensor, residual: Tensor, normed: Tensor) -> tuple[Tensor, Tensor]:
+        return logits, normed
+
+    def _normed_pair(self, embedded: Tensor, previous: Tensor) -> Tensor:
         pairs = zip((embedded, previous), self._input_norms, strict=True)
-        x = torch.cat([ops.rms_norm(each[None], norm, None, dtype) for each, norm in pairs], 1)
+        normed = [self.backend.rms_norm(x[None], norm, None, self.dtype) for x, norm in pairs]
+        return torch.cat(normed, 1)
+
+
+class MtpDecoder(DraftingDecoder):
+    def __init__(self, config: DecoderConfig, loader: Loader, head: MtpConfig) -> None:
+        super().__init__(config, loader, head)
+        self._attention_norm = loader.norm(head.attention_norm)
+
+    def _hidden_and_states(
+        self, batch: ForwardBatch, cache: Sequence[LayerCache], embeddings: Embeddings
+    ) -> tuple[Tensor, Tensor]:
+        hidden, _ = self._forward(batch, cache, embeddings)
+        return hidden, self.hidden_states(hidden)
+
+    def _enter(self, token_ids: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        ops, x = self.backend, self._normed_pair(self._embed(token_ids, ()), previous)
         delta = self._projection(ops.reorder(x, self._projection.order), None)
         residual = torch.zeros_like(previous, dtype=torch.float32)
         norm, order = self._attention_norm, self._attention.order
-        return residual, ops.add_rms_norm(residual, delta, None, norm, order, dtype)
+        return residual, ops.add_rms_norm(residual, delta, None, norm, order, self.dtype)
 
 
 def _shift(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Tensor:

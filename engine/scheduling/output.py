@@ -37,7 +37,10 @@ class ScheduledRequest(NamedTuple):
     embeddings: tuple[tuple[int, NDArray[np.floating]], ...] = ()
     """Vectors that replace the embeddings of the row's tokens, each run after its offset."""
     draft_ids: tuple[int, ...] = ()
-    """The draft tokens that the row assumes; the last is its own token."""
+    """The draft tokens that the row assumes; the last is its own token.
+
+    A draft head leaves its drafts on the device in place of the samples, so they too may be `~i`.
+    """
     adapter: int = 0
     """0 for none, or else the number of one that is in a slot."""
     wants_hidden_state: bool = False

@@ -55,8 +55,6 @@ class SequenceState:
         """It was in a step that failed, so it has steps to itself until it has sampled a token."""
         self.needs_recompute = False
         """It was rewound further than its cache can go back, so it has to be preempted."""
-        self.is_newly_admitted = False
-        """It has sampled nothing since, so its pages may still be waiting for their copies."""
         self.has_drafts = False
         self.has_mask = not processors
         """The mask of its next sample has been computed, or it needs none."""
@@ -109,7 +107,7 @@ class SequenceState:
         hit = self._cache.admit(self.page_tables, reusable_ids, len(self.token_ids), points)
         if hit is None:
             return False
-        self.num_computed, self.is_newly_admitted = hit, True
+        self.num_computed = hit
         if self._first_admission is None:
             num_cached = min(self.num_computed, len(self.request.prompt_ids))
             self._first_admission = time.monotonic(), num_cached
@@ -174,7 +172,7 @@ class SequenceState:
         return draft_ids[: len(self._draft_masks)]
 
     def schedule_drafts(self, draft_ids: tuple[int, ...]) -> list[ScheduledRequest]:
-        """A row for each allowed draft. They count as computed only once they are accepted."""
+        """A row for each draft. They count as computed only once they are accepted."""
         start = self.num_computed
         if not self._cache.allocate_drafts(self.page_tables, start, start + len(draft_ids)):
             return []
@@ -214,7 +212,7 @@ class SequenceState:
 
     def update(self, sampled: SamplerOutput | None, num_accepted: int) -> EngineCoreOutput | None:
         """Append the sampled tokens, of which some were drafts, and report those that are final."""
-        self._pending_sample, self.runs_alone, self.is_newly_admitted = None, False, False
+        self._pending_sample, self.runs_alone = None, False
         if sampled is None:
             raise self._sampling_error()
         if not sampled.token_ids:

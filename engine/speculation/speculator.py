@@ -7,12 +7,13 @@ is no rejection sampling, and the output is the same with and without drafts at 
 
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from time import perf_counter, thread_time
-from typing import Protocol
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
+from exserve.config.model import MAX_DRAFT_TOKENS
 from exserve.engine.processors import can_look_ahead
 from exserve.engine.processors.grammar import MASK_ALLOWANCE_S
 from exserve.engine.runners.base import SamplerOutput
@@ -36,44 +37,88 @@ class Proposer(Protocol):
         """For each sequence in turn, at most that many draft tokens."""
 
 
+class SampledRun(NamedTuple):
+    """A sequence's samples in the step that is in flight: one, and one more for each draft."""
+
+    sequence: SequenceState
+    first_sample: int
+    draft_ids: tuple[int, ...]
+
+
+@runtime_checkable
+class DeviceProposer(Protocol):
+    """Drafts from samples that the host has not read, so it finds by itself which are accepted."""
+
+    @property
+    def default_num_tokens(self) -> int: ...
+
+    def can_propose(self, sequence: SequenceState) -> bool: ...
+
+    def launch(self, runs: Sequence[SampledRun], num_tokens: int) -> Callable[[], list[int]]:
+        """Leave each run's drafts in turn in place of the runner's samples. Returns their wait."""
+
+
+class _Launched(NamedTuple):
+    placeholders: dict[int, tuple[int, ...]]
+    """By request, the ids of `~i` that stand for its drafts."""
+    wait: Callable[[], list[int]]
+
+
 class Speculator:
     def __init__(
         self,
-        proposer: Proposer,
+        proposer: Proposer | DeviceProposer,
         max_tokens: int | None,
         max_batch_size: int,
         clock: Callable[[], float] | None = None,
+        adapts: bool = True,
     ) -> None:
+        """Unless it adapts, it drafts `max_tokens` whenever it can, however little that pays."""
         self.num_drafted = self.num_accepted = 0
         self._proposer = proposer
+        self._on_device = proposer if isinstance(proposer, DeviceProposer) else None
         self._max_tokens = max_tokens or proposer.default_num_tokens
         self._max_batch_size = max_batch_size
         self._clock = clock or perf_counter
+        self._adapts = adapts
         self._lengths: dict[int, _DraftLength] = {}
         self._gate = _SpeculationGate()
+        self._launched: _Launched | None = None
+        """Drafts for the next step, and below, those of the step that is being launched."""
+        self._scheduled: _Launched | None = None
+
+    @property
+    def drafts_on_device(self) -> bool:
+        return self._on_device is not None
+
+    @property
+    def has_launched(self) -> bool:
+        """If so, the latest samples are no longer on the device."""
+        return self._launched is not None
 
     def add(self, sequence: SequenceState) -> None:
         if not self._lengths:
             self._gate.forget_step_times()
         if all(map(can_look_ahead, sequence.processors)):
-            self._lengths[sequence.request.id] = _DraftLength(sequence, self._max_tokens)
+            kind = _HeadDraftLength if self._on_device else _DraftLength
+            length = (kind if self._adapts else _FixedDraftLength)(sequence, self._max_tokens)
+            self._lengths[sequence.request.id] = length
 
     def remove(self, request_id: int) -> None:
         self._lengths.pop(request_id, None)
 
     def should_draft(self, batch_size: int) -> bool:
-        """Whether the next step should have drafts, for which every token must be known."""
+        """Whether the next step should have drafts."""
         return (
             batch_size <= self._max_batch_size
-            and self._gate.is_open(batch_size)
+            and (self._gate.is_open(batch_size) or not self._adapts)
             and any(map(self._wants_drafts, self._lengths.values()))
         )
 
     def time(self, step: Callable[[], SchedulerOutput], batch_size: int, has_drafts: bool) -> None:
         """Take a step and, if it was nothing but decodes, learn from how long it took."""
         began, num_accepted = self._clock(), self.num_accepted
-        rows = step().rows
-        if not rows or len(rows[-1].token_ids) > 1 or batch_size > self._max_batch_size:
+        if not _only_decodes(step()) or batch_size > self._max_batch_size:
             return
         seconds = self._clock() - began
         if has_drafts:
@@ -81,36 +126,83 @@ class Speculator:
         else:
             self._gate.note_plain_step(batch_size, seconds)
 
+    def time_with_overlap(
+        self, step: Callable[[], SchedulerOutput], batch_size: int, earlier: SchedulerOutput | None
+    ) -> None:
+        """The same for a device proposer. A step's time is that of the earlier one it waits for."""
+        began, num_accepted = self._clock(), self.num_accepted
+        launched = step()
+        seconds, timed = self._clock() - began, earlier or launched
+        if batch_size > self._max_batch_size or not all(map(_only_decodes, (timed, launched))):
+            return
+        if timed.has_drafts:
+            self._gate.note_draft_step(batch_size, seconds, self.num_accepted - num_accepted)
+        elif not (launched.has_drafts or self.has_launched):
+            self._gate.note_plain_step(batch_size, seconds)
+
+    def launch_drafts(
+        self, sampled_rows: Iterable[ScheduledRequest], batch_size: int, max_rows: int
+    ) -> None:
+        """Once a step's sampling has been launched, start any device proposer for the next."""
+        if not (self._on_device and self.should_draft(batch_size)):
+            return
+        runs, num_samples, num_tokens = [], 0, 0
+        for request_id, group in groupby(sampled_rows, lambda row: row.request_id):
+            rows = list(group)
+            if (length := self._lengths.get(request_id)) and self._wants_drafts(length):
+                runs.append(SampledRun(length.sequence, num_samples, rows[-1].draft_ids))
+                num_tokens = max(num_tokens, length.num_wanted)
+            num_samples += len(rows)
+        if runs and (size := min(num_tokens, self._share(max_rows, len(runs), len(runs)))) > 0:
+            placeholders = {
+                run.sequence.request.id: tuple(~(i * size + j) for j in range(size))
+                for i, run in enumerate(runs)
+            }
+            self._launched = _Launched(placeholders, self._on_device.launch(runs, size))
+
     def add_drafts(self, scheduled: SchedulerOutput, max_rows: int) -> SchedulerOutput:
         """The step with rows for draft tokens, as far as there are spare rows and free pages."""
+        launched = self._scheduled = self._launched
+        self._launched = None
+        if self._on_device and not launched:
+            return scheduled
         lengths = [
             length
             for row in scheduled.rows
             if (length := self._lengths.get(row.request_id))
+            and (not launched or row.request_id in launched.placeholders)
             and len(row.token_ids) == 1
             and not length.sequence.num_uncomputed
             and self._wants_drafts(length)
         ]
-        num_spare = min(max_rows, max(FREE_ROWS, 4 * self._max_batch_size)) - len(scheduled.rows)
-        if not lengths or (share := num_spare // len(lengths)) < 1:
+        if not lengths or (share := self._share(max_rows, len(scheduled.rows), len(lengths))) < 1:
             return scheduled
         counts = {length.sequence: min(length.num_wanted, share) for length in lengths}
-        drafts: dict[int, list[ScheduledRequest]] = {}
-        proposals = self._proposer.propose(counts)
-        deadline = thread_time() + MASK_ALLOWANCE_S
-        for length, draft_ids in zip(lengths, proposals, strict=True):
-            sequence, began = length.sequence, thread_time()
-            if sequence.processors and began > deadline:
-                continue
-            allowed_ids = sequence.allow_drafts(tuple(draft_ids), LOOK_AHEAD_S)
-            if sequence.processors and thread_time() - began > MASK_ALLOWANCE_S:
-                # Its grammar then computes every mask itself, and is stopped if they stay slow.
-                length.pause(_DraftLength.PAUSES[-1])
-            if draft_ids and not allowed_ids:
-                length.adapt(len(draft_ids), 0)
-            drafts[sequence.request.id] = sequence.schedule_drafts(allowed_ids)
+        if launched:
+            ids = {s.request.id: launched.placeholders[s.request.id][:n] for s, n in counts.items()}
+        else:
+            proposals = cast(Proposer, self._proposer).propose(counts)
+            ids = self._allow(zip(lengths, proposals, strict=True))
+        drafts = {key: self._lengths[key].sequence.schedule_drafts(ids[key]) for key in ids}
         rows = [each for row in scheduled.rows for each in (row, *drafts.get(row.request_id, ()))]
         return replace(scheduled, rows=tuple(rows), has_drafts=len(rows) > len(scheduled.rows))
+
+    def read_drafts(self, scheduled: SchedulerOutput) -> SchedulerOutput:
+        """The step with a device proposer's tokens. Rows that are ruled out keep their `~i`."""
+        if not (self._scheduled and scheduled.has_drafts):
+            return scheduled
+        token_ids = self._scheduled.wait()
+        longest = {row.request_id: row.draft_ids for row in scheduled.rows if row.draft_ids}
+        allowed = self._allow(
+            (self._lengths[key], [token_ids[~each] for each in ids]) for key, ids in longest.items()
+        )
+        rows = (
+            row._replace(draft_ids=allowed[row.request_id][:count])
+            if 0 < (count := len(row.draft_ids)) <= len(allowed.get(row.request_id, ()))
+            else row
+            for row in scheduled.rows
+        )
+        return replace(scheduled, rows=tuple(rows))
 
     def verify(
         self, results: Iterable[tuple[ScheduledRequest, SamplerOutput | None]]
@@ -127,10 +219,34 @@ class Speculator:
                         sampled.token_ids + after.token_ids, sampled.logprobs + after.logprobs
                     )
                     num_accepted += 1
-                self._lengths[request_id].adapt(len(drafts), num_accepted)
+                if length := self._lengths.get(request_id):
+                    length.adapt(len(drafts), num_accepted)
                 self.num_drafted += len(drafts)
                 self.num_accepted += num_accepted
             yield request_id, sampled, num_accepted
+
+    def _share(self, max_rows: int, num_rows: int, num_drafting: int) -> int:
+        """The most drafts for each sequence."""
+        return (min(max_rows, max(FREE_ROWS, 4 * self._max_batch_size)) - num_rows) // num_drafting
+
+    def _allow(
+        self, proposals: Iterable[tuple["_DraftLength", Sequence[int]]]
+    ) -> dict[int, tuple[int, ...]]:
+        """By request, the drafts before the first that its logits processors rule out."""
+        allowed: dict[int, tuple[int, ...]] = {}
+        deadline = thread_time() + MASK_ALLOWANCE_S
+        for length, draft_ids in proposals:
+            sequence, began = length.sequence, thread_time()
+            if sequence.processors and began > deadline:
+                continue
+            allowed_ids = sequence.allow_drafts(tuple(draft_ids), LOOK_AHEAD_S)
+            if sequence.processors and thread_time() - began > MASK_ALLOWANCE_S:
+                # Its grammar then computes every mask itself, and is stopped if they stay slow.
+                length.pause(_DraftLength.PAUSES[-1])
+            if draft_ids and not allowed_ids:
+                length.adapt(len(draft_ids), 0)
+            allowed[sequence.request.id] = allowed_ids
+        return allowed
 
     def _wants_drafts(self, length: "_DraftLength") -> bool:
         sequence = length.sequence
@@ -138,10 +254,15 @@ class Speculator:
         return length.num_wanted > 0 and can_draft
 
 
+def _only_decodes(scheduled: SchedulerOutput) -> bool:
+    return bool(scheduled.rows) and len(scheduled.rows[-1].token_ids) == 1
+
+
 class _DraftLength:
     """Adaptive draft length: it grows after a draft that was accepted whole, and else shrinks."""
 
     FIRST_LENGTH = 3
+    MIN_LENGTH = 1
     FREE_MISSES = 2
     PAUSES = (16, 64, 256)
     """In tokens, after each further draft in a row of which nothing was accepted."""
@@ -166,13 +287,27 @@ class _DraftLength:
         if num_accepted == num_drafted:
             self._length = min(2 * self._length + 1, self._max_length)
         else:
-            self._length = max(self._length // 2, num_accepted + 1)
+            self._length = max(self._length // 2, num_accepted + 1, self.MIN_LENGTH)
         self._num_misses = 0 if num_accepted else self._num_misses + 1
         if pauses := self.PAUSES[: max(self._num_misses - self.FREE_MISSES, 0)]:
             self.pause(pauses[-1])
 
     def pause(self, num_tokens: int) -> None:
         self._paused_until = max(self._paused_until, len(self.sequence.token_ids) + num_tokens)
+
+
+class _HeadDraftLength(_DraftLength):
+    """A head's drafts are cheap, and one miss says little about the next."""
+
+    MIN_LENGTH = 3
+    FREE_MISSES = 8
+
+
+class _FixedDraftLength(_DraftLength):
+    FIRST_LENGTH = MAX_DRAFT_TOKENS
+
+    def adapt(self, num_drafted: int, num_accepted: int) -> None:
+        pass
 
 
 class _SpeculationGate:
@@ -212,7 +347,7 @@ class _SpeculationGate:
         num_steps = min(max(saved_s / step_s, -self.MOST_STEPS), self.MOST_STEPS)
         self._mean_steps_saved += (num_steps - self._mean_steps_saved) / self.MEMORY
         if self._mean_steps_saved < 0:
-            self._debt_s = min(-saved_s, self.MAX_DEBT_S)
+            self._debt_s = min(max(self._debt_s, 0) - saved_s, self.MAX_DEBT_S)
 
     def forget_step_times(self) -> None:
         """They depend on the sequences' lengths."""

@@ -122,19 +122,21 @@ class NamedEmbedding(Config):
 class SpeculationConfig(Config):
     """Speculative decoding: draft several tokens, and verify them all in one step."""
 
-    method: Literal["auto", "ngram", "draft_model", "mtp"] = "auto"
-    """`auto` is the draft model if there is one, and else n-gram lookup."""
+    method: Literal["auto", "ngram", "draft_model", "mtp", "eagle3"] = "auto"
+    """`auto` is whatever `draft_model` names, and else n-gram lookup."""
     draft_model: FolderOrHubId | None = None
-    """A small model with the same tokenizer."""
+    """A small model with the same tokenizer, or an EAGLE-3 head that was trained for the model."""
     max_draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS), AS_INTEGER] | None = None
     max_batch_size: Count = 8
     """With more sequences than this, no tokens are drafted."""
     draft_cache_tokens: Count = 32768
+    quantize_head: bool = True
+    """Beside a quantized model, a draft head's plain matrices are rounded to 4 bits at load."""
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        if self.method == "draft_model" and not self.draft_model:
-            raise ValueError("method is draft_model, but no draft_model is named; add one")
+        if self.method in ("draft_model", "eagle3") and not self.draft_model:
+            raise ValueError(f"method is {self.method}, but no draft_model is named; add one")
         if self.method in ("ngram", "mtp") and self.draft_model:
             raise ValueError(f"method is {self.method}, which takes no draft_model; remove one")
         return self

@@ -252,9 +252,36 @@ class Oracle:
         self.num_calls += 1
         return [self._guess(sequence, count) for sequence, count in counts.items()]
 
-    def _guess(self, sequence, count):
-        right = [*self._outputs[sequence.request.id], *[1] * count][sequence.num_outputs :][:count]
+    def _guess(self, sequence, count, num_unread=0):
+        start = sequence.num_outputs + num_unread
+        right = [*self._outputs[sequence.request.id][start:], *[1] * count][:count]
         return [(i + (self._rng.random() < self._error_rate)) % VOCAB_SIZE for i in right]
+
+
+def num_accepted(run, sampled_ids):
+    pairs = zip(run.draft_ids, sampled_ids[run.first_sample :], strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+class DeviceOracle(Oracle):
+    """As a draft head does, it goes on from the runner's samples, and overwrites them."""
+
+    def __init__(self, runner, requests, error_rate, rng):
+        super().__init__(requests, error_rate, rng)
+        self._runner = runner
+
+    def launch(self, runs, num_tokens):
+        self.num_calls += 1
+        self._runner._maybe_fail(self._runner._scheduled)
+        self._runner._drawn_ids = token_ids = [
+            token_id
+            for run in runs
+            for token_id in self._guess(
+                run.sequence, num_tokens, 1 + num_accepted(run, self._runner._drawn_ids)
+            )
+        ]
+        assert len(token_ids) <= self._runner.limits.max_batch_size
+        return lambda: token_ids
 
 
 class InlineExecutor(Executor):
@@ -310,6 +337,27 @@ class _PairBanner:
 
     def _is_banned(self):
         return len(self._token_ids) in self._banned_places
+
+
+@dataclass
+class NoRepeats:
+    """Bans the latest token. Like a grammar, it can look ahead."""
+
+    latest: int = -1
+    num_held = 0
+
+    def __copy__(self):
+        return replace(self)
+
+    def build(self, vocabulary, resumed_ids):
+        return NoRepeats(*resumed_ids[-1:])
+
+    def mask(self):
+        return pack_mask(np.arange(VOCAB_SIZE) != self.latest)
+
+    def accept(self, token_id):
+        self.latest = token_id
+        return 0
 
 
 def expected_output(request):

@@ -16,19 +16,23 @@ from exserve.config import ModelConfig
 from exserve.engine import loading
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.loading import load_runner
-from exserve.engine.models.mtp import STATE_LAYER, _shift
+from exserve.engine.models.mtp import STATE_LAYER, DraftingDecoder, _shift
+from exserve.engine.runners.base import SamplingMetadata
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
 from exserve.engine.runners.memory import Memory
 from exserve.engine.sampling.params import SamplingParams
+from exserve.engine.sampling.sampler import PendingSamples
 from exserve.engine.scheduling.output import ScheduledRequest
-from exserve.engine.speculation import mtp, speculator
+from exserve.engine.speculation import speculator
+from exserve.engine.speculation.head import HeadProposer
 from exserve.engine.types import EngineCoreRequest
 from exserve.errors import ConfigError
+from exserve.kernels.reference import sample
 from tests.checkpoint.support import edit_weights, refusal
 from tests.cli.machines import CPU_ONLY
 from tests.cli.test_doctor_fit import case, verdict
 from tests.engine.driving import GREEDY, open_engine_core, run
-from tests.engine.fakes import BanPair
+from tests.engine.fakes import BanPair, num_accepted
 from tests.engine.families.models import PROMPT, load_model
 from tests.engine.families.test_recurrent import _VISION, MODELS, build
 from tests.engine.lora.writing import open_adapted, write_adapter
@@ -43,6 +47,8 @@ NAMES = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
 class Head(nn.Module):
     """Its parameters have the names that checkpoints give them after `mtp.`."""
 
+    speculation = MTP["speculation"]
+
     def __init__(self, config):
         super().__init__()
         settings = config | {"num_hidden_layers": 1, "full_attention_interval": 1}
@@ -55,6 +61,10 @@ class Head(nn.Module):
         for each in self.parameters():
             scale = 1.3 / each.shape[-1] ** 0.5 if each.ndim > 1 else 0.3
             each.data = scale * torch.randn(each.shape, generator=generator)
+
+    @torch.inference_mode()
+    def hidden_states(self, model, token_ids):
+        return model.model(torch.tensor([token_ids])).last_hidden_state[0]
 
     @torch.inference_mode()
     def logits(self, model, hidden, token_ids):
@@ -104,36 +114,45 @@ class Spy:
 
     def __init__(self, monkeypatch):
         self.answers, self.seen, rng = {}, defaultdict(list), random.Random(0)
-        propose, sample, samples = mtp.MtpProposer.propose, mtp.PendingSamples, []
+        launch, predict, logits = HeadProposer.launch, DraftingDecoder.predict, []
 
-        def noting_sample(logits, metadata, kernel):
-            samples.extend((each.row, list(each.token_ids), logits[each.row]) for each in metadata)
-            return sample(logits, metadata, kernel)
+        def noting_predict(*arguments):
+            logits.append((outputs := predict(*arguments))[0].float().cpu())
+            return outputs
 
-        def noting_propose(proposer, counts):
-            samples.clear()
-            assert list(map(len, propose(proposer, counts))) == list(counts.values())
-            for row, token_ids, logits in samples:
-                sequence = list(counts)[row]
-                known = tuple(sequence.token_ids)
-                self.seen[sequence.request.id].append((known, token_ids, logits.float().cpu()))
-            return [
-                [
-                    token_id if rng.random() < 0.7 else 3
-                    for token_id in self.answers[each.request.id][each.num_outputs :][:count]
-                ]
-                for each, count in counts.items()
-            ]
+        @torch.inference_mode()
+        def noting_launch(proposer, runs, count):
+            logits.clear()
+            sampled, others = proposer._sampled_ids.tolist(), []
+            drafts = launch(proposer, runs, count)()
+            assert proposer._sampled_ids[: len(runs) * count].tolist() == drafts
+            for row, each in enumerate(runs):
+                request, unread = each.sequence.request, 1 + num_accepted(each, sampled)
+                known = (*each.sequence.token_ids, *sampled[each.first_sample :][:unread])
+                own = drafts[row * count :][:count]
+                for i in range(count):
+                    token_ids = [*known, *own[:i]]
+                    metadata = SamplingMetadata(row, request.sampling, token_ids, 0)
+                    unpenalized = replace(request.sampling, repetition_penalty=1)
+                    metadata = metadata._replace(sampling=unpenalized)
+                    assert PendingSamples(logits[i], [metadata], sample).token_ids == own[i]
+                    if len(known) < each.sequence.max_len:
+                        self.seen[request.id].append((known, token_ids, logits[i][row]))
+                right = self.answers[request.id][len(known) - len(request.prompt_ids) :]
+                others += [i if rng.random() < 0.7 else 3 for i in [*right, *[3] * count][:count]]
+            proposer._sampled_ids[: len(others)] = torch.tensor(others)
+            return lambda: others
 
-        monkeypatch.setattr(mtp, "PendingSamples", noting_sample)
-        monkeypatch.setattr(mtp.MtpProposer, "propose", noting_propose)
+        monkeypatch.setattr(DraftingDecoder, "predict", noting_predict)
+        monkeypatch.setattr(HeadProposer, "launch", noting_launch)
         monkeypatch.setattr(speculator._DraftLength, "PAUSES", ())
 
     def check(self, model, head, folder, rounds, tolerance=1e-3, **settings):
         """Run each round's requests together, with and without the head."""
         settings = {"dtype": "float32"} | settings
         plain = open_engine_core(folder, **settings)
-        core, results = open_engine_core(folder, **settings | MTP), []
+        speculation = head.speculation | {"quantize_head": False}
+        core, results = open_engine_core(folder, speculation=speculation, **settings), []
         for requests in rounds:
             expected = run(plain, *requests)
             self.answers |= {r.id: e.token_ids for r, e in zip(requests, expected, strict=True)}
@@ -144,12 +163,11 @@ class Spy:
                     continue
                 assert self.seen[request.id]
                 longest = max((known for known, _, _ in self.seen[request.id]), key=len)
-                with torch.inference_mode():
-                    hidden = model.model(torch.tensor([longest])).last_hidden_state[0]
+                hidden = head.hidden_states(model, longest)
                 for known, token_ids, logits in self.seen[request.id]:
                     wanted = head.logits(model, hidden[: len(known) - 1], token_ids)
-                    assert wanted.std() > 0.5
-                    assert (logits - wanted).abs().max() < tolerance
+                    assert wanted[wanted.isfinite()].std() > 0.5
+                    assert torch.allclose(logits, wanted, rtol=0, atol=tolerance)
         assert 0 < core.stats.num_accepted < core.stats.num_drafted
         assert any(len(ids) > len(k) + 1 for each in self.seen.values() for k, ids, _ in each)
         return core, results
@@ -290,6 +308,11 @@ def test_quantize_takes_the_head_s_matrices_too(saved):
     weights = Checkpoint.open(folder).with_settings(config).weights
     modules = "mtp.fc", "mtp.layers.0.mlp.experts.down_proj", "mtp.layers.0.mlp.gate"
     assert list(map(weights.is_packed, modules)) == [True, True, False]
+    assert [weights.format_of(each).scheme for each in ("mtp.fc", "mtp.lm_head")] == [
+        "int8",
+        "int4",
+    ]
+    assert not weights.is_packed("lm_head")
 
 
 def test_the_doctor_counts_the_head(saved, monkeypatch):
@@ -335,6 +358,7 @@ def test_another_family_is_refused(tiny_folder):
         ({"speculation": {"method": "mtp", "draft_model": "d"}}, "takes no draft_model"),
         ({"speculation": {"method": "ngram", "draft_model": "d"}}, "takes no draft_model"),
         ({"speculation": {"method": "draft_model"}}, "no draft_model is named"),
+        ({"speculation": {"method": "eagle3"}}, "no draft_model is named"),
     ],
 )
 def test_settings_that_conflict_with_the_method_are_refused(settings, reason):

@@ -28,8 +28,10 @@ from tests.engine.fakes import (
     POISON,
     VOCAB_SIZE,
     BanPair,
+    DeviceOracle,
     FakeRunner,
     InlineExecutor,
+    NoRepeats,
     Oracle,
     embedded,
     expected_output,
@@ -118,7 +120,7 @@ def check(request, result, is_cancelled):
         assert list(result.start.prompt_logprobs) == logprobs[: len(request.prompt_ids) - 1]
 
 
-def run_random_traffic(seed, kinds):
+def run_random_traffic(seed, kinds, has_head=False):
     rng = random.Random(seed)
     lengths = rng.choice([[1], [1], [0, 1, 2, 3]])
     limits = random_limits(rng, kinds)
@@ -135,6 +137,10 @@ def run_random_traffic(seed, kinds):
     # A state's drafts need spare pages, so more runs must try for as many to happen.
     odds, error_rate = (1, 0.35) if "state" in kinds else (0.5, 0.25)
     oracle = Oracle(requests, error_rate, rng)
+    if has_head:
+        constrained = (replace(each, processors=(NoRepeats(),)) for each in requests[::3])
+        requests[::3] = constrained
+        odds, oracle = 1, DeviceOracle(runner, requests, error_rate, rng)
     speculator = Speculator(oracle, None, 8, float) if rng.random() < odds else None
     core = EngineCore(lambda: runner, [b""] * VOCAB_SIZE, speculator, InlineExecutor(), [*adapters])
     arrivals = [with_random_embeddings(request, rng) for request in requests]
@@ -177,7 +183,11 @@ def run_random_traffic(seed, kinds):
     ("block", "kinds"),
     list(
         enumerate(
-            [*["full"] * 4, "window", "window full window", "state full", "state state window"]
+            [
+                *["full"] * 4,
+                *["window", "window full window", "state full", "state state window"],
+                *["head full", "head state full"],
+            ]
         )
     ),
 )
@@ -192,7 +202,8 @@ def test_output_depends_on_nothing_but_the_request_and_no_page_leaks(
     monkeypatch.setattr(mask_budget, "thread_time", clock.__next__)
     monkeypatch.setattr(SequenceState, "skip_sample", lambda self: skips.append(skip_sample(self)))
     seeds = range(block * 100, block * 100 + 100)
-    seen = sum((run_random_traffic(seed, kinds.split()) for seed in seeds), Counter())
+    own, has_head = kinds.removeprefix("head").split(), kinds.startswith("head")
+    seen = sum((run_random_traffic(seed, own, has_head) for seed in seeds), Counter())
     assert len(seen) == 10
     assert min(seen.values()) > 50
     assert len(skips) > 10

@@ -16,7 +16,7 @@ from exserve.engine.types import EngineCoreRequest
 from exserve.errors import ModelLoadError
 from exserve.request import Prompt
 from tests.engine.driving import GREEDY, open_engine_core, run
-from tests.engine.fakes import VOCAB_SIZE, FakeRunner, Oracle
+from tests.engine.fakes import VOCAB_SIZE, DeviceOracle, FakeRunner, Oracle
 from tests.engine.test_scheduling import ROOMY, prompt
 from tests.support.devices import on_each_device
 from tests.support.tiny import write_tiny_model
@@ -113,6 +113,29 @@ def test_guesses_are_made_as_far_as_they_pay(error_rate, draft_s, most_ms):
     requests = [EngineCoreRequest(i, prompt(5, i), 100) for i in range(12)]
     _, _, seconds = run_with_oracle(requests, error_rate, draft_s, together=False)
     assert seconds / 1.2 < most_ms
+
+
+@pytest.mark.parametrize(("draft_s", "most_ms"), [(3e-4, 0.62), (5e-3, 1.06)])
+def test_a_head_drafts_as_far_as_it_pays_and_before_the_host_reads_a_step(draft_s, most_ms):
+    requests = [EngineCoreRequest(i, prompt(5, i), 300) for i in range(4)]
+    runner = FakeRunner(replace(ROOMY, num_pages=400, context_len=400, max_batch_size=32))
+    oracle = DeviceOracle(runner, requests, 0.3, random.Random(0))
+    # The host's time passes while it waits for a step, which comes after that step's drafts.
+    seconds, sample = [0.0], runner.sample
+
+    def timed_sample(samples):
+        wait, cost_s = sample(samples), 1e-3 + draft_s * runner.steps[-1].has_drafts
+        return lambda: (seconds.append(seconds[-1] + cost_s), wait())[1]
+
+    runner.sample = timed_sample
+    speculator = Speculator(oracle, None, 2, lambda: seconds[-1])
+    core = EngineCore(lambda: runner, [b""] * VOCAB_SIZE, speculator)
+    for request in requests:
+        run(core, request)
+    assert seconds[-1] / 1.2 < most_ms
+    drafts = [row for step in runner.steps for row in step.rows if row.draft_ids]
+    assert drafts
+    assert all(row.token_ids[0] < 0 for row in drafts)
 
 
 def test_a_large_batch_gets_no_guesses():

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
-from exserve.engine.sampling.sampler import PendingSamples
+from exserve.engine.models.mtp import DraftingDecoder
 from exserve.engine.speculation.speculator import _SpeculationGate
 from exserve.kernels import reference
 from exserve.kernels.backend import Backend, triton_backend
@@ -28,14 +28,17 @@ def test_drafts_have_the_references_logits(device, tmp_path, monkeypatch):
     quantize_folder(tmp_path, act_order="shared", modules=(".fc", "lm_head"))
     monkeypatch.setattr(_SpeculationGate, "is_open", lambda *_: True)
 
+    predict = DraftingDecoder.predict
+
     def draft_logits(backend, dtype):
-        def sample(logits, metadata, kernel):
-            seen.append(logits.float().cpu())
-            return PendingSamples(logits, metadata, reference.sample)
+        def noting_predict(*arguments):
+            seen.append((outputs := predict(*arguments))[0].float().cpu())
+            return outputs
 
         seen, speculation = [], {"method": "mtp", "max_batch_size": 1}
+        backend = replace(backend, sample=reference.sample)
         monkeypatch.setattr("exserve.engine.loading.select_backend", lambda *_: backend)
-        monkeypatch.setattr("exserve.engine.speculation.mtp.PendingSamples", sample)
+        monkeypatch.setattr(DraftingDecoder, "predict", noting_predict)
         core = open_engine_core(tmp_path, device=device, dtype=dtype, speculation=speculation)
         seen.clear()
         run(core, request(0, PROMPT[:70], 4))

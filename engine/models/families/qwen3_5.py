@@ -9,11 +9,12 @@ from typing import Any
 
 from exserve.engine.checkpoint.config import unsupported
 from exserve.engine.layers.attention import AttentionConfig
-from exserve.engine.layers.base import BlockConfig, LayerConfig, LinearConfig, ModuleConfig
+from exserve.engine.layers.base import LayerConfig, LinearConfig, ModuleConfig
 from exserve.engine.layers.linear_attention import LinearAttentionConfig
 from exserve.engine.layers.mlp import MLPConfig
 from exserve.engine.layers.moe import MoEConfig
-from exserve.engine.models.architecture import DecoderConfig, MtpConfig
+from exserve.engine.models.architecture import DecoderConfig
+from exserve.engine.models.draft_heads import MtpConfig
 from exserve.engine.models.families.llama import decoder, layer, mlp, norm, qk_norm
 from exserve.engine.models.families.qwen import qwen3_attention, qwen_feed_forward, qwen_moe
 from exserve.engine.models.registry import family
@@ -82,10 +83,12 @@ def _mtp(config: Any, attention: AttentionConfig, feed_forward: ModuleConfig) ->
         shared = replace(shared, module=f"{name}.mlp.shared_expert")
         feed_forward = replace(feed_forward, shared_expert=shared)
     return MtpConfig(
-        norm(config, "mtp.pre_fc_norm_embedding", offset=1),
-        norm(config, "mtp.pre_fc_norm_hidden", offset=1),
-        LinearConfig.one("mtp.fc", size, 2 * size),
-        BlockConfig(norm(config, f"{name}.input_layernorm", offset=1), attention),
-        BlockConfig(norm(config, f"{name}.post_attention_layernorm", offset=1), feed_forward),
-        norm(config, "mtp.norm", offset=1),
+        embedding_norm=norm(config, "mtp.pre_fc_norm_embedding", offset=1),
+        hidden_norm=norm(config, "mtp.pre_fc_norm_hidden", offset=1),
+        projection=LinearConfig.one("mtp.fc", size, 2 * size),
+        attention=attention,
+        attention_norm=norm(config, f"{name}.input_layernorm", offset=1),
+        feed_forward=feed_forward,
+        feed_forward_norm=norm(config, f"{name}.post_attention_layernorm", offset=1),
+        final_norm=norm(config, "mtp.norm", offset=1),
     )
