@@ -3,8 +3,11 @@
 import sys
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from benchmarks import adapters, host_cache, speculation, structured
+from tests.engine.families.test_recurrent import MODELS, build
+from tests.support.tiny import write_tiny_model
 
 
 @pytest.fixture
@@ -25,6 +28,17 @@ def test_speculation_is_compared_with_plain_decoding(table_of):
     assert [row[1] for row in rows] == ["none", "lookup", "none", "lookup", "draft model"]
     num_accepted, num_drafted = map(int, rows[-1][-2:])
     assert 0 < num_accepted <= num_drafted
+
+
+def test_a_round_of_each_kind_of_head_is_compared_with_a_plain_step(table_of, tmp_path):
+    dense = write_tiny_model(tmp_path / "dense", num_hidden_layers=8)
+    build(AutoModelForCausalLM, MODELS["qwen3_5"]).save_pretrained(hybrid := tmp_path / "hybrid")
+    for folder, name in (dense, "EAGLE-3"), (hybrid, "MTP"):
+        rows = table_of(speculation, "--streams", "1", "2", "--steps", "2", "--heads", str(folder))
+        assert [row[1:3] for row in rows] == [[name, "1"], [name, "2"]]
+        step_ms, round_ms, cost, _, speed = map(float, rows[0][3:])
+        assert cost == pytest.approx(round_ms / step_ms, rel=0.05)
+        assert speed == pytest.approx(2.952 / cost, abs=0.05)
 
 
 def test_constrained_streams_are_compared_with_free_ones(table_of):
