@@ -14,17 +14,21 @@ from exserve.cli.doctor.weights import inspect_weights
 from exserve.config import ModelConfig
 from exserve.engine import loading
 from exserve.engine.checkpoint.checkpoint import Checkpoint
+from exserve.engine.checkpoint.locate import locate
 from exserve.engine.frontend.model_files import find_draft_model
 from exserve.engine.kv_cache.spec import group_layers
 from exserve.engine.runners.memory import Memory
 from exserve.engine.sampling.params import SamplingParams
+from exserve.engine.speculation.head import HeadProposer
 from tests.checkpoint.support import edit_json, edit_weights, refusal
+from tests.checkpoint.test_locate import REPO, hub  # noqa: F401
 from tests.cli.machines import CPU_ONLY
 from tests.cli.test_doctor_fit import case, verdict
 from tests.engine.driving import open_engine_core, run
 from tests.engine.families.models import PROMPT
 from tests.engine.families.test_recurrent import build
 from tests.engine.test_mtp import Spy, request
+from tests.engine.test_speculation import same_output
 from tests.support.devices import on_each_device
 
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
@@ -177,6 +181,24 @@ def test_a_head_that_is_right_has_all_its_drafts_accepted(settings, device, tmp_
     assert core.stats.num_accepted == core.stats.num_drafted >= 3 * 36
 
 
+def test_a_larger_graph_drafts_the_same(target, tmp_path, monkeypatch):
+    """Its spare rows repeat the last, and its spare drafts pass the end of the context."""
+    draft, checked = HeadProposer._draft, []
+
+    def both(proposer, num_rows, num_tokens):
+        padded, exact = draft(proposer, 8, 3), draft(proposer, num_rows, num_tokens)
+        checked.append(torch.equal(padded[:num_rows, :num_tokens], exact))
+        return padded
+
+    monkeypatch.setattr(HeadProposer, "_draft", both)
+    requests = [request(i, PROMPT[i : 24 + 2 * i], 10 - i) for i in range(3)]
+    settings = {"speculation": saved_head(tmp_path).speculation, "max_seq_len": 34}
+    actual = run(open_engine_core(target[1], **settings), *requests)
+    same_output(actual, run(open_engine_core(target[1]), *requests))
+    assert checked
+    assert all(checked)
+
+
 def test_the_doctor_counts_the_head(target, tmp_path, monkeypatch):
     head, weights = saved_head(tmp_path, "speculators"), inspect_weights(str(target[1]))
     draft, machine = inspect_weights(str(tmp_path)), replace(CPU_ONLY, free_memory=2**26)
@@ -214,6 +236,13 @@ def test_a_head_changes_neither_the_model_s_dtype_nor_its_matrices(target, tmp_p
             target[1], tmp_path, quantize="fp8", speculation={"quantize_head": is_on}
         )
         assert list(map(checkpoint.weights.is_packed, modules)) == [False, False, is_on, is_on]
+
+
+def test_a_head_on_the_hub_is_inspected_and_fetched(hub, tmp_path_factory):  # noqa: F811
+    saved_head(folder := tmp_path_factory.mktemp("head"), "speculators")
+    hub.branches["main"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert inspect_weights(REPO).checkpoint.eagle3 == Checkpoint.open(folder).eagle3
+    assert Checkpoint.open(locate(REPO)).eagle3.layer_ids == (0, 3, 5, 6)
 
 
 def test_a_head_needs_no_tokenizer(target, tmp_path):
