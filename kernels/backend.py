@@ -67,6 +67,7 @@ class Backend:
     )
     route: Callable[[Tensor, Router, Tensor], tuple[Tensor, Tensor]] = moe_reference.route
     experts: MakeExperts = moe_reference.Experts
+    shift_states: Callable[[Tensor, AttentionMetadata, Tensor], Tensor] = reference.shift_states
     add_lora: AddLora = reference.add_lora
     soft_cap: Callable[[Tensor, float], Tensor] = reference.soft_cap
     sample: Callable[[Tensor, Tensor, Tensor], Tensor] = reference.sample
@@ -141,7 +142,7 @@ def with_compact_weights(kernels: Backend) -> Backend:
 
 
 def triton_backend() -> Backend:
-    from exserve.kernels import activation, attention, lora, norm, rope, sampling
+    from exserve.kernels import activation, attention, lora, norm, rope, sampling, shift
     from exserve.kernels.moe.experts import GroupedExperts
     from exserve.kernels.moe.router import route
 
@@ -159,6 +160,7 @@ def triton_backend() -> Backend:
         experts=GroupedExperts,
         add_lora=lora.add_lora,
         soft_cap=activation.soft_cap,
+        shift_states=shift.shift_states,
         sample=sampling.sample,
         matmul_name="triton",
         attention_name="triton",

@@ -63,6 +63,30 @@ def act_and_mul(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> 
     return saturate(functional.gelu(gate.float(), approximate="tanh") * up, dtype)
 
 
+def shift_states(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Tensor:
+    """The hidden state before each token. A row's state gives it the first, and takes its last.
+
+    pages: fp32 states, which `batch.page_table` names as it does for linear attention. The last
+    is scratch: it takes what a padding row would write.
+    """
+    num_tokens, states = len(hidden), pages[:, : hidden.shape[1]]
+    source, target, snapshot, offset = batch.page_table.long().unbind(1)
+    bounds = batch.cu_seqlens_q.long()
+    starts, ends = bounds[:-1], bounds[1:]
+    is_real = ends > starts
+    before = functional.pad(hidden, (0, 0, 1, 0))
+
+    carried = states[source.clamp(min=0)].to(hidden.dtype)
+    carried = torch.where((source < 0)[:, None], before[starts], carried)
+    carried = torch.where((batch.seq_lens > ends - starts)[:, None], carried, 0)
+    scratch = len(states) - 1
+    states[torch.where(is_real, target, scratch)] = before[ends].float()
+    at_snapshots = before[(starts + offset).clamp(max=num_tokens)].float()
+    states[torch.where(is_real & (offset > 0), snapshot, scratch)] = at_snapshots
+    before[torch.where(is_real, starts, num_tokens)] = carried
+    return before[:num_tokens]
+
+
 def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> None:
     """Add each token's own adapter to `output`, in place. adapters: [tokens], or one for all."""
     ranks = saturate(functional.linear(x, stack.a), x.dtype)

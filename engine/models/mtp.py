@@ -11,9 +11,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from exserve.engine.kv_cache.recurrent_state import FROM_ROW_BEFORE
 from exserve.engine.kv_cache.storage import LayerCache
 from exserve.engine.layers.attention import Attention
 from exserve.engine.layers.base import ForwardBatch, LinearConfig
@@ -23,7 +21,6 @@ from exserve.engine.models.decoder import Decoder
 from exserve.engine.models.draft_heads import DraftHeadConfig, MtpConfig
 from exserve.engine.models.loader import Loader
 from exserve.kernels.linear import sum_partials
-from exserve.kernels.metadata import AttentionMetadata
 
 KEYS_LAYER, STATE_LAYER = -2, -1
 """The head's places among the cache's layers."""
@@ -54,7 +51,7 @@ class DraftingDecoder(Decoder, ABC):
         """
         keys, states = cache[KEYS_LAYER], cache[STATE_LAYER]
         hidden, own_states = self._hidden_and_states(batch, cache, embeddings)
-        previous = _shift(own_states, batch.groups[states.group], states.pages)
+        previous = self.backend.shift_states(own_states, batch.groups[states.group], states.pages)
         _, x = self._enter(batch.token_ids, previous)
         self._attention.store(x, batch._replace(adapters=None), keys)
         return hidden
@@ -116,27 +113,3 @@ class MtpDecoder(DraftingDecoder):
         residual = torch.zeros_like(previous, dtype=torch.float32)
         norm, order = self._attention_norm, self._attention.order
         return residual, ops.add_rms_norm(residual, delta, None, norm, order, self.dtype)
-
-
-def _shift(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Tensor:
-    """The hidden state before each token. A row's state gives it the first, and takes its last.
-
-    A CUDA graph holds this, so no shape depends on the rows. What a padding row would write goes to
-    the last page, which is scratch, or to the place after the last token.
-    """
-    num_tokens, states = len(hidden), pages[:, : hidden.shape[1]]
-    source, target, snapshot, offset = batch.page_table.long().unbind(1)
-    bounds = batch.cu_seqlens_q.long()
-    starts, ends = bounds[:-1], bounds[1:]
-    is_real = ends > starts
-    before = functional.pad(hidden, (0, 0, 1, 0))
-
-    carried = states[source.clamp(min=0)].to(hidden.dtype)
-    carried = torch.where((source == FROM_ROW_BEFORE)[:, None], before[starts], carried)
-    carried = torch.where((batch.seq_lens > ends - starts)[:, None], carried, 0)
-    scratch = len(states) - 1
-    states[torch.where(is_real, target, scratch)] = before[ends].float()
-    at_snapshots = before[(starts + offset).clamp(max=num_tokens)].float()
-    states[torch.where(is_real & (offset > 0), snapshot, scratch)] = at_snapshots
-    before[torch.where(is_real, starts, num_tokens)] = carried
-    return before[:num_tokens]

@@ -16,7 +16,7 @@ from exserve.config import ModelConfig
 from exserve.engine import loading
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.loading import load_runner
-from exserve.engine.models.mtp import STATE_LAYER, DraftingDecoder, _shift
+from exserve.engine.models.mtp import STATE_LAYER, DraftingDecoder
 from exserve.engine.runners.base import SamplingMetadata
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
 from exserve.engine.runners.memory import Memory
@@ -27,7 +27,7 @@ from exserve.engine.speculation import speculator
 from exserve.engine.speculation.head import HeadProposer
 from exserve.engine.types import EngineCoreRequest
 from exserve.errors import ConfigError
-from exserve.kernels.reference import sample
+from exserve.kernels.reference import sample, shift_states
 from tests.checkpoint.support import edit_weights, refusal
 from tests.cli.machines import CPU_ONLY
 from tests.cli.test_doctor_fit import case, verdict
@@ -132,10 +132,10 @@ class Spy:
                 own = drafts[row * count :][:count]
                 for i in range(count):
                     token_ids = [*known, *own[:i]]
-                    metadata = SamplingMetadata(row, request.sampling, token_ids, 0)
                     unpenalized = replace(request.sampling, repetition_penalty=1)
-                    metadata = metadata._replace(sampling=unpenalized)
-                    assert PendingSamples(logits[i], [metadata], sample).token_ids == own[i]
+                    metadata = SamplingMetadata(row, unpenalized, token_ids, 0)
+                    (expected,) = PendingSamples(logits[i], [metadata], sample).read()
+                    assert expected.token_ids == (own[i],)
                     if len(known) < each.sequence.max_len:
                         self.seen[request.id].append((known, token_ids, logits[i][row]))
                 right = self.answers[request.id][len(known) - len(request.prompt_ids) :]
@@ -260,7 +260,7 @@ def test_padding_for_a_cuda_graph_touches_no_state(saved):
     inputs.write([row(page, 0, 1) for page in range(4)])
     batch = inputs.write([row(0, 5, 1), row(1, 0, 3)], BatchShape(8, 4, 4, 4)).groups[group]
     states = torch.arange(100.0, 100 + len(pages))[:, None].repeat(1, 2)
-    previous = _shift(torch.arange(1.0, 9)[:, None].repeat(1, 2), batch, states)
+    previous = shift_states(torch.arange(1.0, 9)[:, None].repeat(1, 2), batch, states)
     assert previous[:4, 0].tolist() == [100, 0, 2, 3]
     assert states[:9, 0].tolist() == [1, 4, 102, 103, 1, 2, 106, 107, 108]
 

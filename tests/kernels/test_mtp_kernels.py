@@ -1,4 +1,4 @@
-"""An MTP head on the Triton kernels, with packed weights in act-order, and on the references."""
+"""Draft heads on the Triton kernels, and on the references."""
 
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ from exserve.engine.models.mtp import DraftingDecoder
 from exserve.engine.speculation.speculator import _SpeculationGate
 from exserve.kernels import reference
 from exserve.kernels.backend import Backend, triton_backend
+from exserve.kernels.metadata import AttentionMetadata
+from tests.engine import test_eagle3 as eagle3
 from tests.engine.driving import open_engine_core, run
 from tests.engine.families.models import PROMPT
 from tests.engine.families.test_recurrent import MODELS, build
@@ -20,12 +22,42 @@ from tests.support.devices import relative_error
 from tests.support.gptq_packer import quantize_folder
 
 
-def test_drafts_have_the_references_logits(device, tmp_path, monkeypatch):
+def test_hidden_states_are_shifted_as_in_the_reference(device):
+    """Two drafts' rows, a new prompt with a snapshot, a later chunk, and padding."""
+    table = [[1, 1, 0, 0], [-1, 2, 0, 0], [-1, 3, 0, 0], [4, 4, 5, 2], [6, 6, 7, 2], [1, 1, 1, 1]]
+    fields = [0, 1, 2, 3, 6, 8, 8], [9, 10, 11, 3, 7, 0], table
+    fields = (torch.tensor(each, dtype=torch.int32, device=device) for each in fields)
+    batch, generator = AttentionMetadata(None, None, *fields, 3, 2, 3, 11), torch.manual_seed(0)
+    hidden = torch.randn(10, 1100, generator=generator).to(device, torch.float16)
+    pages = torch.randn(9, 1200, generator=generator).to(device)
+    wanted_pages = pages.clone()
+    wanted = reference.shift_states(hidden, batch, wanted_pages)
+    assert torch.equal(triton_backend().shift_states(hidden, batch, pages)[:8], wanted[:8])
+    assert torch.equal(pages[:-1], wanted_pages[:-1])
+
+
+def write_mtp(folder):
+    """With packed weights in act-order."""
     settings = MODELS["qwen3_5"] | {"num_hidden_layers": 1, "full_attention_interval": 1}
     settings |= {"tie_word_embeddings": False, "intermediate_size": 128}
-    build(AutoModelForCausalLM, settings).save_pretrained(tmp_path)
-    Head(settings).save(tmp_path)
-    quantize_folder(tmp_path, act_order="shared", modules=(".fc", "lm_head"))
+    build(AutoModelForCausalLM, settings).save_pretrained(folder)
+    Head(settings).save(folder)
+    quantize_folder(folder, act_order="shared", modules=(".fc", "lm_head"))
+    return {"method": "mtp", "quantize_head": False}
+
+
+def write_eagle3(folder):
+    """It is rounded at load, and has a reduced vocabulary and a norm for each layer's part."""
+    build(AutoModelForCausalLM, eagle3.MODEL | {"num_hidden_layers": 1}).save_pretrained(folder)
+    quantize_folder(folder, modules=("lm_head",))
+    content = eagle3.SPECULATORS | {"draft_vocab_size": 96, eagle3.IDS: [0, 1], "fc_norm": True}
+    (folder / "head").mkdir()
+    return eagle3.Head(content, (0, 1)).save(folder / "head").speculation
+
+
+@pytest.mark.parametrize("write", [write_mtp, write_eagle3])
+def test_drafts_have_the_references_logits(write, device, tmp_path, monkeypatch):
+    speculation = write(tmp_path) | {"max_batch_size": 1}
     monkeypatch.setattr(_SpeculationGate, "is_open", lambda *_: True)
 
     predict = DraftingDecoder.predict
@@ -35,14 +67,14 @@ def test_drafts_have_the_references_logits(device, tmp_path, monkeypatch):
             seen.append((outputs := predict(*arguments))[0].float().cpu())
             return outputs
 
-        seen, speculation = [], {"method": "mtp", "max_batch_size": 1}
+        seen = []
         backend = replace(backend, sample=reference.sample)
         monkeypatch.setattr("exserve.engine.loading.select_backend", lambda *_: backend)
         monkeypatch.setattr(DraftingDecoder, "predict", noting_predict)
         core = open_engine_core(tmp_path, device=device, dtype=dtype, speculation=speculation)
         seen.clear()
         run(core, request(0, PROMPT[:70], 4))
-        return torch.cat(seen)
+        return torch.cat(seen).nan_to_num(torch.nan, neginf=0)
 
     fast = replace(triton_backend(), is_async=False)
     expected = draft_logits(Backend(page_size=fast.page_size), "float32")

@@ -1,0 +1,60 @@
+"""A draft head's input: the hidden state before each token, carried from step to step."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from exserve.kernels.metadata import AttentionMetadata
+
+BLOCK = 1024
+
+
+def shift_states(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Tensor:
+    hidden, table = hidden.contiguous(), batch.page_table
+    previous, size = hidden.roll(1, 0), hidden.shape[1]
+    _carry[(len(batch.seq_lens), triton.cdiv(size, BLOCK))](
+        hidden,
+        previous,
+        pages,
+        batch.cu_seqlens_q,
+        batch.seq_lens,
+        table,
+        table.stride(0),
+        pages.stride(0),
+        size,
+        BLOCK,
+    )
+    return previous
+
+
+@triton.jit
+def _carry(
+    hidden: tl.tensor,
+    previous: tl.tensor,
+    pages: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    seq_lens: tl.tensor,
+    table: tl.tensor,
+    TABLE_WIDTH: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row's first token gets its state, unless it continues the row before."""
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    start, end = tl.load(cu_seqlens_q + row), tl.load(cu_seqlens_q + row + 1)
+    if start == end:
+        return
+    entries, is_real = table + row * TABLE_WIDTH, columns < SIZE
+    source, target = tl.load(entries).to(tl.int64), tl.load(entries + 1).to(tl.int64)
+    snapshot, offset = tl.load(entries + 2).to(tl.int64), tl.load(entries + 3)
+    if source >= 0:
+        carried = tl.load(pages + source * PAGE_STRIDE + columns, is_real)
+        carried = tl.where(tl.load(seq_lens + row) > end - start, carried, 0.0)
+        tl.store(previous + start * SIZE + columns, carried.to(previous.dtype.element_ty), is_real)
+    tl.debug_barrier()  # The source is often the target.
+    last = tl.load(hidden + (end - 1) * SIZE + columns, is_real)
+    tl.store(pages + target * PAGE_STRIDE + columns, last.to(tl.float32), is_real)
+    if offset > 0:
+        kept = tl.load(hidden + (start + offset - 1) * SIZE + columns, is_real)
+        tl.store(pages + snapshot * PAGE_STRIDE + columns, kept.to(tl.float32), is_real)
