@@ -136,7 +136,7 @@ def _step_times(
         for request_id in started:
             core.abort_request(request_id)
         core.step()
-        return seconds / options.steps
+        return seconds / int(options.steps)
 
     gc.freeze()  # As in the engine process.
     times = medians({str(each): partial(play, each) for each in options.streams}, options.repeats)

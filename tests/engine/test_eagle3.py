@@ -207,6 +207,8 @@ def test_the_doctor_counts_the_head(target, tmp_path, monkeypatch):
     added = loaded - case(weights, machine).footprint.weight_bytes
     assert added == sum(each.nbytes for each in head.parameters()) + rope_bytes
     assert "EAGLE-3 head" in verdict(patient).text
+    sharded = case(weights, machine, draft, tensor_parallel=2, speculation=head.speculation)
+    assert "on one GPU" in verdict(sharded).text
     monkeypatch.setattr(Memory, "of", lambda _: Memory(2**26 - loaded, 2**35, loaded))
     checkpoint = weights.checkpoint.with_draft(draft.checkpoint, patient.config)
     assert patient.limits() == loading.load_runner(checkpoint, patient.config, 256).limits

@@ -110,7 +110,8 @@ def judge_fit(case: Case) -> Iterator[Finding]:
         text += f" to download, and the disk has {size(free_disk)} free"
         yield Finding("problem", "model", text, "export HF_HUB_CACHE=/FOLDER/ON/A/LARGER/DISK")
     try:
-        checkpoint.with_settings(case.config)
+        draft = case.draft.checkpoint if case.draft else None
+        checkpoint.with_draft(draft, case.config).with_settings(case.config)
     except ModelLoadError as error:
         yield Finding("problem", "fit", str(error))
         return
