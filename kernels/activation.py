@@ -5,8 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from exserve.kernels.fp8.rows import FP8, new_rows
+from exserve.kernels.fp8.write import quantize_row, store_row, widen_runs
 from exserve.kernels.metadata import Activation
-from exserve.kernels.triton_utils import is_hopper, load_partials, pdl_wait, store_saturated, tanh
+from exserve.kernels.triton_utils import (
+    is_hopper,
+    load_partials,
+    pdl_wait,
+    saturate,
+    store_saturated,
+    tanh,
+)
 
 
 def act_and_mul(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
@@ -45,6 +54,50 @@ def _act_and_mul(
     pdl_wait()
     result = load_activated(gate_up, columns, columns < SIZE, num_splits, SIZE, KIND, ALPHA, LIMIT)
     store_saturated(output + tl.program_id(0).to(tl.int64) * SIZE + columns, result, columns < SIZE)
+
+
+def act_and_quantize(
+    gate_up: Tensor, activation: Activation, dtype: torch.dtype, widens_runs: bool
+) -> Tensor:
+    """`quantize_rows` of `act_and_mul`. A token's scale needs its whole row in one program."""
+    num_splits, num_tokens, width = gate_up.shape
+    size = width if activation == "relu2" else width // 2
+    rows, block = new_rows(gate_up, num_tokens, size, FP8), triton.next_power_of_2(size)
+    _act_and_quantize[(num_tokens,)](
+        gate_up,
+        num_splits,
+        rows,
+        size,
+        block,
+        tl.float16 if dtype == torch.float16 else tl.bfloat16,
+        widens_runs,
+        *activation_constants(activation),
+        num_warps=max(1, min(block // 512, 16)),
+        launch_pdl=is_hopper(),
+    )
+    return rows
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _act_and_quantize(
+    gate_up: tl.tensor,
+    num_splits: tl.tensor,
+    rows: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    WIDENS_RUNS: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    pdl_wait()
+    row = load_activated(gate_up, columns, columns < SIZE, num_splits, SIZE, KIND, ALPHA, LIMIT)
+    codes = quantize_row(saturate(row, DTYPE), rows, SIZE)
+    if WIDENS_RUNS:
+        codes = widen_runs(codes)
+    store_row(rows, codes, SIZE)
 
 
 @triton.jit

@@ -28,6 +28,12 @@ from exserve.kernels.moe.interface import MakeExperts, Router
 AddLora = Callable[[Tensor, Tensor, LoraStack, Tensor], None]
 
 
+class Reorder(Protocol):
+    def __call__(
+        self, x: Tensor, order: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Tensor: ...
+
+
 class RopeAndCache(Protocol):
     def __call__(
         self,
@@ -44,7 +50,7 @@ class RopeAndCache(Protocol):
 class Backend:
     """Each operation has the signature and meaning of its namesake in `reference`."""
 
-    reorder: Callable[[Tensor, Tensor | None], Tensor] = reference.reorder
+    reorder: Reorder = reference.reorder
     add_rms_norm: Callable[
         [Tensor, Tensor, RMSNorm | None, RMSNorm, Tensor | None, torch.dtype], Tensor
     ] = reference.add_rms_norm
@@ -58,7 +64,9 @@ class Backend:
         reference.attend
     )
     attend_block: AttendBlock = attend_block
-    gate_output: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.gate_output
+    gate_output: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor] = (
+        reference.gate_output
+    )
     rope_and_cache_latent: Callable[
         [Tensor, Tensor, RMSNorm, Tensor, Tensor, Tensor, AttentionMetadata, bool], Tensor
     ] = reference.rope_and_cache_latent
@@ -78,6 +86,7 @@ class Backend:
     is_compact: bool = False
     """EXL2 matrices take the layout that is 0.2 bits a weight smaller, and slower."""
     activation_bits: int = 16
+    """At 8, a quantized format makes `Linear`s that multiply in FP8."""
     is_deterministic: bool = False
     """Every operation is batch-invariant: a token's result does not depend on the other tokens."""
     page_size: int = 16

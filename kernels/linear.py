@@ -46,6 +46,19 @@ class ActivatingLinear(Protocol):
         """Its result for `act_and_mul` of these arguments."""
 
 
+@runtime_checkable
+class Fp8Linear(Protocol):
+    """A `Linear` with 8-bit activations. It rounds its inputs, unless the kernel before it has."""
+
+    @property
+    def min_fp8_tokens(self) -> int:
+        """A shorter step stays in 16 bits."""
+
+    @property
+    def fp8_order(self) -> Tensor | None:
+        """Its `order` for inputs that are in FP8 already."""
+
+
 class DenseLinear:
     order = None
 
@@ -83,6 +96,9 @@ class UnfusedLinear:
         outputs = [sum_partials(each(self._reorder(x, each.order))) for each in self._linears]
         output = torch.cat(outputs, dim=1).to(x.dtype)
         return (output if self._bias is None else output + self._bias)[None]
+
+    def map(self, change: Callable[[Linear], Linear]) -> "UnfusedLinear":
+        return UnfusedLinear([change(each) for each in self._linears], self._bias, self._reorder)
 
 
 def dense_linear(weights: Sequence[Tensor], bias: Tensor | None) -> Linear:

@@ -5,25 +5,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from exserve.kernels.fp8.rows import FP8, new_rows
+from exserve.kernels.fp8.write import quantize_row, store_row
 from exserve.kernels.linear import MAX_SPLIT_K
 from exserve.kernels.metadata import RMSNorm
 from exserve.kernels.triton_utils import is_hopper, load_partials, pdl_wait, row_stride, saturate
 
 
-def reorder(x: Tensor, order: Tensor | None) -> Tensor:
-    if order is None:
+def reorder(x: Tensor, order: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    if order is None and dtype != FP8:
         return x
-    ordered = x.new_empty(len(x), len(order))
-    constants = _row_constants(x.shape[1], len(order))
+    width = x.shape[1] if order is None else len(order)
+    ordered = new_rows(x, len(x), width, dtype or x.dtype)
+    constants = _row_constants(x.shape[1], width)
     _reorder[(len(x),)](x, None, None, order, ordered, None, None, **constants)
     return ordered
 
 
-def gate_output(attended: Tensor, qkv: Tensor, order: Tensor | None) -> Tensor:
+def gate_output(
+    attended: Tensor, qkv: Tensor, order: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
     num_tokens, num_heads, head_size = attended.shape
     size = num_heads * head_size
-    gated = attended.new_empty(num_tokens, size if order is None else len(order))
-    constants = _row_constants(size, gated.shape[1])
+    width = size if order is None else len(order)
+    gated = new_rows(attended, num_tokens, width, dtype or attended.dtype)
+    constants = _row_constants(size, width)
     _reorder[(num_tokens,)](
         attended, qkv, len(qkv), order, gated, head_size, qkv.shape[2], **constants
     )
@@ -47,14 +53,16 @@ def _reorder(
     if order is not None:
         sources = tl.load(order + columns, columns < WIDTH, 0)
     pdl_wait()
-    row = tl.load(x + token * SIZE + columns, columns < SIZE)
+    row = tl.load(x + token * SIZE + columns, columns < SIZE, 0.0)
     if qkv is not None:
         gates = qkv + token * QKV_WIDTH + columns + (columns // HEAD_SIZE + 1) * HEAD_SIZE
         gate = tl.sigmoid(load_partials(gates, columns < SIZE, num_splits, QKV_WIDTH))
         row = (row.to(tl.float32) * gate).to(row.dtype)
+    if ordered.dtype.element_ty == tl.float8e4nv:
+        row = quantize_row(row, ordered, WIDTH)
     if order is not None:
         row = tl.gather(row, sources, 0)
-    tl.store(ordered + token * WIDTH + columns, row, columns < WIDTH)
+    store_row(ordered, row, WIDTH)
 
 
 def rms_norm(parts: Tensor, norm: RMSNorm, order: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -70,7 +78,8 @@ def add_rms_norm(
     dtype: torch.dtype,
 ) -> Tensor:
     num_parts, num_tokens, size = delta.shape
-    normed = delta.new_empty(num_tokens, size if order is None else len(order), dtype=dtype)
+    width = size if order is None else len(order)
+    normed = new_rows(delta, num_tokens, width, dtype)
     # Experts give more parts than a `Linear` does, and in 16 bits.
     is_linears = num_parts <= (MAX_SPLIT_K if delta.dtype == torch.float32 else 1)
     _add_rms_norm[(num_tokens,)](
@@ -84,7 +93,7 @@ def add_rms_norm(
         norm.eps,
         None if is_linears else max(triton.next_power_of_2(num_parts), 16),
         row_stride(delta),
-        **_row_constants(size, normed.shape[1]),
+        **_row_constants(size, width),
     )
     return normed
 
@@ -122,10 +131,14 @@ def _add_rms_norm(
     if residual is not None:
         x += before
         tl.store(residual + places, x, inside)
-    row = saturate(x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight, normed.dtype.element_ty)
+    x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight
+    if normed.dtype.element_ty == tl.float8e4nv:
+        row = quantize_row(x, normed, WIDTH)
+    else:
+        row = saturate(x, normed.dtype.element_ty)
     if order is not None:
         row = tl.gather(row, sources, 0)
-    tl.store(normed + token * WIDTH + columns, row, columns < WIDTH)
+    store_row(normed, row, WIDTH)
 
 
 def _row_constants(size: int, width: int) -> dict[str, int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exserve.kernels.fp8.rows import FP8, quantize_rows
 from exserve.kernels.linear import saturate, sum_partials
 from exserve.kernels.metadata import (
     PADDING_SLOT,
@@ -19,9 +20,10 @@ from exserve.kernels.metadata import (
 )
 
 
-def reorder(x: Tensor, order: Tensor | None) -> Tensor:
-    """The columns of `x` as a `Linear` wants them."""
-    return x if order is None else x[:, order]
+def reorder(x: Tensor, order: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    """The columns of `x` as a `Linear` wants them. Any `dtype` is its own, or FP8."""
+    x = x if order is None else x[:, order]
+    return quantize_rows(x) if dtype == FP8 else x
 
 
 def add_rms_norm(
@@ -34,12 +36,16 @@ def add_rms_norm(
 ) -> Tensor:
     """Add the partials of `delta` to the fp32 `residual` in place. Returns its norm, in order."""
     residual += _normalize(sum_partials(delta), delta_norm) if delta_norm else sum_partials(delta)
-    return reorder(saturate(_normalize(residual, norm), dtype), order)
+    return _as_inputs(_normalize(residual, norm), order, dtype)
 
 
 def rms_norm(parts: Tensor, norm: RMSNorm, order: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The norm of a sum of partials, in order. They may be a slice of a `Linear`'s outputs."""
-    return reorder(saturate(_normalize(sum_partials(parts), norm), dtype), order)
+    return _as_inputs(_normalize(sum_partials(parts), norm), order, dtype)
+
+
+def _as_inputs(x: Tensor, order: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return reorder(x if dtype == FP8 else saturate(x, dtype), order, dtype)
 
 
 def _normalize(x: Tensor, norm: RMSNorm) -> Tensor:
@@ -167,12 +173,14 @@ def _rotate(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     )
 
 
-def gate_output(attended: Tensor, qkv: Tensor, order: Tensor | None) -> Tensor:
+def gate_output(
+    attended: Tensor, qkv: Tensor, order: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
     """Attention's [tokens, heads, head size] times the sigmoid of its gates, flat and in order."""
     _, num_heads, head_size = attended.shape
     heads = sum_partials(qkv[..., : 2 * num_heads * head_size]).unflatten(-1, (-1, head_size))
     return reorder(
-        (attended * heads[:, 1::2].float().sigmoid()).to(attended.dtype).flatten(1), order
+        (attended * heads[:, 1::2].float().sigmoid()).to(attended.dtype).flatten(1), order, dtype
     )
 
 

@@ -22,22 +22,22 @@ class Exl3Linear:
 
     def __init__(self, matrices: Sequence[Exl3Matrix], bias: Tensor | None) -> None:
         device, widths = matrices[0].trellis.device, [matrix.shape[1] for matrix in matrices]
-        self._packed = pack(matrices, [None] if bias is None else bias.split(widths), device)
+        self.packed = pack(matrices, [None] if bias is None else bias.split(widths), device)
         self._is_mul1 = all(matrix.codebook == "mul1" for matrix in matrices)
         # Padding at the end is never stored. That between two matrices is dropped afterwards.
         columns = torch.cat([torch.arange(len(each.svh)) < each.shape[1] for each in matrices])
         columns = columns.nonzero().flatten()
-        self._num_outputs = int(columns[-1]) + 1
-        self._columns = None if len(columns) == self._num_outputs else columns.to(device)
+        self.num_outputs = int(columns[-1]) + 1
+        self._columns = None if len(columns) == self.num_outputs else columns.to(device)
         # Slices of equal size, since cuBLAS would be slow on a narrow remainder.
-        panels = range(len(self._packed.panels))
-        most_panels = max(MAX_SCRATCH_BYTES // (2 * BLOCK * BLOCK * self._packed.num_tiles), 1)
+        panels = range(len(self.packed.panels))
+        most_panels = max(MAX_SCRATCH_BYTES // (2 * BLOCK * BLOCK * self.packed.num_tiles), 1)
         step = math.ceil(len(panels) / math.ceil(len(panels) / most_panels))
         self._slices = [panels[start : start + step] for start in panels[::step]]
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) > MAX_FUSED_TOKENS:
-            return self._without_padding(self._through_cublas(x)[None])
+            return self.without_padding(self._through_cublas(x)[None])
         return self._multiply(x.contiguous(), None, x.dtype)
 
     def after_activation(
@@ -48,21 +48,23 @@ class Exl3Linear:
         return self._multiply(gate_up, activation, dtype)
 
     def _multiply(self, x: Tensor, activation: Activation | None, dtype: torch.dtype) -> Tensor:
-        packed, num_tokens, sums = self._packed, x.shape[-2], None
+        packed, num_tokens, sums = self.packed, x.shape[-2], None
         if self._is_mul1 and num_tokens <= gemv.MAX_TOKENS:
             sums = x.new_empty(
                 len(packed.suh), num_tokens, packed.num_tiles, 2, dtype=torch.float32
             )
         rotated = rotate(x, packed, activation, sums=sums)
         tiling = choose_tiling(num_tokens, packed.num_tiles, len(packed.panels))
-        return self._without_padding(gemm(rotated, packed, self._num_outputs, dtype, tiling, sums))
+        return self.without_padding(gemm(rotated, packed, self.num_outputs, dtype, tiling, sums))
 
-    def _without_padding(self, partials: Tensor) -> Tensor:
-        return partials if self._columns is None else partials.index_select(2, self._columns)
+    def without_padding(self, partials: Tensor) -> Tensor:
+        if self._columns is None:
+            return partials[..., : self.num_outputs].contiguous()
+        return partials.index_select(2, self._columns)
 
     def _through_cublas(self, x: Tensor) -> Tensor:
-        output, bias = x.new_empty(len(x), self._num_outputs), self._packed.bias
+        output, bias = x.new_empty(len(x), self.num_outputs), self.packed.bias
         parts = output.split(len(self._slices[0]) * BLOCK, dim=1)
         for panels, own in zip(self._slices, parts, strict=True):
-            torch.mm(x, dequantize(self._packed, panels, x.dtype)[: own.shape[1]].T, out=own)
-        return output if bias is None else output.add_(bias.view(-1)[: self._num_outputs])
+            torch.mm(x, dequantize(self.packed, panels, x.dtype)[: own.shape[1]].T, out=own)
+        return output if bias is None else output.add_(bias.view(-1)[: self.num_outputs])

@@ -19,7 +19,7 @@ from exserve.kernels.norm import reorder
 class PackedLinear:
     def __init__(self, matrix: PackedMatrix, bias: Tensor | None) -> None:
         self.order = None if matrix.is_in_plain_order else matrix.order
-        self._matrix = matrix
+        self.matrix = matrix
         self._bias = bias
         # Slices of equal size, since cuBLAS would be slow on a narrow remainder.
         most_panels = max(MAX_SCRATCH_BYTES // (2 * TILE * len(matrix.order)), 1)
@@ -29,13 +29,13 @@ class PackedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) > MAX_FUSED_TOKENS:
             return self._through_cublas(x)[None]
-        tiling = choose_tiling(len(x), x.shape[1] // TILE, len(self._matrix.panels))
-        return gemm(x, self._matrix, self._bias, tiling)
+        tiling = choose_tiling(len(x), x.shape[1] // TILE, len(self.matrix.panels))
+        return gemm(x, self.matrix, self._bias, tiling)
 
     def _through_cublas(self, x: Tensor) -> Tensor:
         if len(self._slices) == 1:
-            return functional.linear(x, dequantize(self._matrix), self._bias)
-        output = x.new_empty(len(x), self._matrix.num_outputs)
+            return functional.linear(x, dequantize(self.matrix), self._bias)
+        output = x.new_empty(len(x), self.matrix.num_outputs)
         columns = output.split(self._slices[0].num_outputs, dim=1)
         for matrix, own in zip(self._slices, columns, strict=True):
             torch.mm(x, dequantize(matrix).T, out=own)

@@ -13,10 +13,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from exserve.kernels.activation import act_and_quantize
 from exserve.kernels.backend import triton_backend, with_quantized_cache
 from exserve.kernels.exl3.linear import Exl3Linear
+from exserve.kernels.fp8 import packed as fp8_packed
+from exserve.kernels.fp8.linear import fp8_linear
+from exserve.kernels.fp8.rows import FP8, split_rows
 from exserve.kernels.gemm import matmul
-from exserve.kernels.gemm.linear import exl2_linear
+from exserve.kernels.gemm.linear import exl2_linear, gptq_linear
 from exserve.kernels.gemm.scaled import scaled_linear
 from exserve.kernels.gptq import GptqMatrix
 from exserve.kernels.linear_attention.fused import linear_attention
@@ -60,6 +64,8 @@ def launch_the_largest_of_each():
     if is_hopper():  # They are slow to compile, and need little shared memory on other cards.
         launch_exl3(ops)
         launch_four_bits(ops)
+    if triton.runtime.driver.active.get_current_target().arch >= 89:
+        launch_fp8(ops)
     launch_row_kernels(ops)
     launch_attention(ops)
 
@@ -106,6 +112,19 @@ def launch_four_bits(ops):
     mxfp4 = ScaledMatrix("e2m1", codes, codes[:, :4], groups, scale_type="e8m0")
     experts = ops.experts([Expert(None, mxfp4, mxfp4)], None, "relu2", torch.float16, "cpu")
     experts(halves(1, 128), torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int32))
+
+
+def launch_fp8(ops):
+    gptq = GptqMatrix.from_stored(**pack_gptq(torch.ones(256, 256), 64)[0], zero_offset=1)
+    matrix, scales = gptq_linear([gptq], None).matrix, torch.ones(256)
+    rows = split_rows(act_and_quantize(halves(1, 256, 512), "silu", torch.float16, is_hopper()))
+    fp8_packed.gemm(*rows, matrix, scales, None, matmul.choose_tiling(256, 2, 2))
+    fp8_packed.expand(matrix, scales)
+    codes, groups = torch.zeros(256, 256, dtype=torch.uint8), torch.arange(256) // 128
+    stored = scaled_linear([ScaledMatrix("e4m3", codes, halves(256, 2), groups)], None)
+    fp8_linear(stored, None, torch.float16)(halves(256, 256))
+    order = torch.zeros(8192, dtype=torch.int32)
+    ops.rms_norm(halves(1, 1, 8192), RMSNorm(halves(8192), 1e-5), order, FP8)
 
 
 def launch_row_kernels(ops):

@@ -197,7 +197,7 @@ def test_weights_take_at_most_a_twentieth_more_than_their_file(preset, tmp_path)
     format_, stored = opened(tensors | {"sizes": torch.tensor([256, 1024])}, tmp_path)
     matrix = format_.read("m", stored, lambda key: tensors[key[2:]])
     linear = format_.make_linear([matrix], None, triton_backend(), torch.float16)
-    packed = linear.weights if hasattr(linear, "weights") else linear._matrix
+    packed = linear.weights if hasattr(linear, "weights") else linear.matrix
     order_bytes = 0 if hasattr(linear, "weights") else packed.order.nbytes
     assert packed.nbytes - order_bytes <= 1.05 * sum(each.nbytes for each in tensors.values())
     assert format_.device_bytes("m", stored) == pytest.approx(packed.nbytes, rel=0.03)
