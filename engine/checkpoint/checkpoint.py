@@ -90,6 +90,11 @@ class Checkpoint:
                 f"{str(self.folder)!r} is an EAGLE-3 head: serve the model that it was trained "
                 "for, and name this as speculation's draft_model"
             )
+        if config.activation_bits == 8 and not (self.weights.is_quantized or config.quantize):
+            raise ModelLoadError(
+                "activation_bits is 8, but the weights are not quantized: set quantize to fp8, "
+                "or leave activation_bits out"
+            )
         decoder = self.architecture.decoder
         if self.architecture.draft_head:
             return self

@@ -308,6 +308,22 @@ class ModelConfig(ModelScaling):
         return self
 
     @model_validator(mode="after")
+    def _check_activation_bits(self) -> Self:
+        if self.activation_bits != 8:
+            return self
+        if self._on_exllamav2 or self.matmul == "exllamav2":
+            raise ValueError(
+                "activation_bits is 8, but exllamav2 multiplies in 16 bits; "
+                "remove runner, matmul and gpus_per_replica, or remove activation_bits"
+            )
+        if self.deterministic:
+            raise ValueError(
+                "activation_bits is 8, which rounds only long steps and so cannot be "
+                "deterministic; remove one of the two"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_mtp(self) -> Self:
         if self.uses_mtp and (self.num_gpus > 1 or self.runner not in ("auto", "native")):
             raise ValueError(

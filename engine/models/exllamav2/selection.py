@@ -39,6 +39,8 @@ def check_settings(config: ModelConfig) -> None:
         raise refusal("which take no adapters: merge one into the weights, and leave adapters out")
     if config.dtype not in ("auto", "float16"):
         raise refusal("which compute in float16: set dtype to auto")
+    if config.activation_bits == 8:
+        raise refusal("which have no 8-bit activations: leave activation_bits out")
     if config.matmul == "triton":
         raise refusal("which multiply with their own kernels: set matmul to auto")
 
