@@ -167,7 +167,7 @@ class Attention:
 
         self._backend = loader.backend
         self._qkv, self._output = loader.linear(config.qkv), loader.linear(config.output)
-        self.order = self._qkv.order
+        self.order, self.first = self._qkv.order, self._qkv
         self._qk_norm = None
         if config.qk_norm:
             rows = [loader.norm(norm).weight.expand(count, -1) for norm, count in config.head_norms]
@@ -195,10 +195,11 @@ class Attention:
             x = self._attend_with_images(x, batch, cache)
         else:
             x = ops.attend(x, cache.pages, metadata, self._params)
+        wanted = self._output.wants(len(x), batch.adapters, x.dtype)
         if self._layout.has_gate:
-            x = ops.gate_output(x, qkv, self._output.order)
+            x = ops.gate_output(x, qkv, *wanted)
         else:
-            x = ops.reorder(x.flatten(1), self._output.order)
+            x = ops.reorder(x.flatten(1), *wanted)
         return self._output(x, batch.adapters)
 
     def store(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> tuple[Tensor, Tensor]:

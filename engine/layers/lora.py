@@ -7,7 +7,7 @@ is overwritten in place, so CUDA graphs stay valid.
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from exserve.engine.checkpoint.lora_limits import RANK_MULTIPLE, LoraLimits
 from exserve.engine.layers.base import LinearConfig
 from exserve.errors import ModelLoadError
 from exserve.kernels.backend import AddLora
-from exserve.kernels.linear import ActivatingLinear, DenseLinear, Linear
+from exserve.kernels.fp8.rows import FP8
+from exserve.kernels.linear import ActivatingLinear, DenseLinear, Fp8Linear, Linear
 from exserve.kernels.metadata import LORA_PANEL, LoraStack
 
 _NO_OWNER = -1
@@ -32,9 +33,22 @@ class LoraLinear:
     def __init__(self, linear: Linear, stack: LoraStack | None, add_lora: AddLora) -> None:
         self.order = linear.order
         self.activating = linear if isinstance(linear, ActivatingLinear) else None
+        self._fp8 = linear if isinstance(linear, Fp8Linear) else None
         self._linear = linear
         self._stack = stack and stack._replace(runs_beside_gemm=not isinstance(linear, DenseLinear))
         self._add_lora = add_lora
+
+    def wants(
+        self, num_tokens: int, adapters: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor | None, torch.dtype]:
+        """The order and the dtype that spare it a pass over a step's inputs.
+
+        It also takes them in `order` and the model's `dtype`, which is what adapters need.
+        """
+        is_adapted = adapters is not None and self._stack is not None
+        if self._fp8 and num_tokens >= self._fp8.min_fp8_tokens and not is_adapted:
+            return self._fp8.fp8_order, FP8
+        return self.order, dtype
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         """adapters: as in `ForwardBatch`."""
@@ -42,6 +56,13 @@ class LoraLinear:
         if adapters is not None and self._stack:
             self._add_lora(partials[0], x, self._stack, adapters)
         return partials
+
+
+@runtime_checkable
+class StartsWithLinear(Protocol):
+    """A module whose input goes to one matrix alone, so that it may be whatever that `wants`."""
+
+    first: LoraLinear
 
 
 class LoraStacks:

@@ -66,7 +66,7 @@ class MLP:
         self._backend, self._dtype = loader.backend, loader.dtype
         self._activation = config.activation
         self._gate_up, self._down = loader.mlp(config.gate_up, config.down)
-        self.order = self._gate_up.order
+        self.order, self.first = self._gate_up.order, self._gate_up
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: LayerCache | None = None) -> Tensor:
         x = self._gate_up(x, batch.adapters)
