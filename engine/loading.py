@@ -23,6 +23,7 @@ from exserve.engine.parallel.loader import ShardLoader
 from exserve.engine.parallel.ranks import Ranks
 from exserve.engine.parallel.sharding import check_sharding
 from exserve.engine.processors.grammar import compiler_for
+from exserve.engine.quantization.activations import choose_activation_bits
 from exserve.engine.runners.base import EngineLimits, Runner
 from exserve.engine.runners.memory import (
     Memory,
@@ -271,6 +272,7 @@ def draft_config(
         "max_lora_rank": None,
         "host_cache": None,
         "quantize": None,
+        "activation_bits": None if config.activation_bits == 8 else config.activation_bits,
     }
     return config.model_copy(update=changes)
 
@@ -303,7 +305,12 @@ def choose_dtype(checkpoint: Checkpoint, config: ModelConfig, device: torch.devi
 def choose_backend(
     checkpoint: Checkpoint, config: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> Backend:
+    capability = None
     if device.type != "cpu" and dtype != torch.float32:
+        if torch.cuda.is_available():  # `doctor` also plans for a card that torch does not see.
+            capability = torch.cuda.get_device_capability(device)
         for format_ in checkpoint.weights.formats:
             format_.check_settings(config, str(dtype).removeprefix("torch."))
-    return select_backend(config, device, dtype, checkpoint.weights.is_quantized)
+    bits = choose_activation_bits(checkpoint.weights.formats, config, capability)
+    backend = select_backend(config, device, dtype, checkpoint.weights.is_quantized)
+    return replace(backend, activation_bits=bits)

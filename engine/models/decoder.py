@@ -12,6 +12,7 @@ from torch.nn import functional
 from exserve.engine.kv_cache.storage import KVCacheLayout, LayerCache
 from exserve.engine.layers.attention import AttentionConfig
 from exserve.engine.layers.base import BlockConfig, ForwardBatch, Module
+from exserve.engine.layers.lora import LoraLinear, StartsWithLinear
 from exserve.engine.layers.per_layer_embedding import PerLayerEmbedding
 from exserve.engine.models.architecture import Architecture, DecoderConfig
 from exserve.engine.models.base import Embeddings
@@ -27,6 +28,7 @@ class Block(NamedTuple):
     residual_scale: float
     cache_index: int | None
     needs_all_reduce: bool
+    first: LoraLinear | None
 
     @classmethod
     def load(cls, config: BlockConfig, loader: Loader, cache_index: int | None) -> Self:
@@ -40,7 +42,8 @@ class Block(NamedTuple):
             post_norm = RMSNorm(post_norm.weight.float() * scale, post_norm.eps)
         needs_all_reduce = loader.group.size > 1 and config.module.gives_partial_sums
         module = config.module.load(loader)
-        return cls(norm, module, post_norm, scale, cache_index, needs_all_reduce)
+        first = module.first if isinstance(module, StartsWithLinear) else None
+        return cls(norm, module, post_norm, scale, cache_index, needs_all_reduce, first)
 
 
 class Decoder:
@@ -62,9 +65,10 @@ class Decoder:
             self._per_layer_embedding = PerLayerEmbedding(config.per_layer_embedding, loader)
         owners = (block.module for block in config.blocks if block.module.cache)
         cache_indices = {module: index for index, module in enumerate(owners)}
+        loaders = [loader] * (len(config.blocks) - 1) + [loader.with_16_bit_activations()]
         self._blocks = [
-            Block.load(block, loader, cache_indices.get(block.module.cache_owner))
-            for block in config.blocks
+            Block.load(block, own, cache_indices.get(block.module.cache_owner))
+            for block, own in zip(config.blocks, loaders, strict=True)
         ]
         mixers = (block.module for block in config.blocks)
         rope = next((each.rope for each in mixers if isinstance(each, AttentionConfig)), None)
@@ -102,9 +106,12 @@ class Decoder:
         inputs = self._per_layer_embedding(delta[0], batch) if self._per_layer_embedding else None
         batch = batch._replace(residual=residual, per_layer_inputs=inputs)
         for number, block in enumerate(self._blocks):
-            norm, module, own_post_norm, residual_scale, index, needs_all_reduce = block
+            norm, module, own_post_norm, residual_scale, index, needs_all_reduce, first = block
             if norm:
-                x = ops.add_rms_norm(residual, delta, post_norm, norm, module.order, dtype)
+                wanted = module.order, dtype
+                if first:
+                    wanted = first.wants(len(residual), batch.adapters, dtype)
+                x = ops.add_rms_norm(residual, delta, post_norm, norm, *wanted)
             else:
                 assert post_norm
                 residual += ops.rms_norm(delta, post_norm, None, residual.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import Any, Self
@@ -57,6 +58,12 @@ class Loader:
         plain._loras = LoraStacks(LoraLimits(), self.device, self.dtype)
         plain.loras, plain.adapts = None, plain._loras.adapts
         return plain
+
+    def with_16_bit_activations(self) -> Self:
+        """For the head and the last block, whose rounding would reach the logits undamped."""
+        exact = copy(self)
+        exact.backend = replace(self.backend, activation_bits=16)
+        return exact
 
     def read(self, name: str) -> Tensor:
         """As it is stored."""
@@ -114,7 +121,7 @@ class Loader:
 
     def head(self, config: LinearConfig, embedding: Tensor | QuantizedEmbedding) -> LoraLinear:
         """Its adapters run in plain torch, since a scored prompt names one for all its tokens."""
-        linear = self._head_linear(config, embedding)
+        linear = self.with_16_bit_activations()._head_linear(config, embedding)
         return LoraLinear(linear, self._loras.stack(config, linear.order, None), reference.add_lora)
 
     def experts(self, config: ExpertsConfig) -> list[Expert]:

@@ -59,6 +59,11 @@ class WeightFormat(ABC, Generic[Matrix]):
         """Whether `dtype: auto` is float16 for a model that was trained in bfloat16."""
         return self.is_quantized
 
+    @property
+    def prefers_fp8_activations(self) -> bool:
+        """Whether the checkpoint declares them."""
+        return False
+
     @classmethod
     @abstractmethod
     def detect(cls, folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Self | None:
@@ -152,11 +157,36 @@ class WeightFormat(ABC, Generic[Matrix]):
     def make_linear(
         self, matrices: Sequence[Matrix], bias: Tensor | None, backend: Backend, dtype: torch.dtype
     ) -> Linear:
-        """One GEMM for matrices that share an input. A format with a GPU kernel overrides this."""
+        """One GEMM for matrices that share an input."""
+        import torch
+
+        from exserve.kernels.fp8.reference import EmulatedFp8Linear
+        from exserve.kernels.fp8.rows import suits_fp8
         from exserve.kernels.linear import dense_linear
 
+        in_fp8 = self.is_quantized and backend.activation_bits == 8
+        if backend.matmul_name != "torch" and (
+            linear := self.kernel_linear(matrices, bias, backend, dtype)
+        ):
+            if not in_fp8:
+                return linear
+            from exserve.kernels.fp8.linear import fp8_linear
+
+            return fp8_linear(linear, bias, dtype)
         weights = [self.dequantize(matrix).to(dtype).contiguous() for matrix in matrices]
+        if in_fp8 and suits_fp8(sum(map(len, weights)), weights[0].shape[1]):
+            return EmulatedFp8Linear(torch.cat(weights), bias, all(map(self.is_fp8, matrices)))
         return dense_linear(weights, bias)
+
+    def kernel_linear(
+        self, matrices: Sequence[Matrix], bias: Tensor | None, backend: Backend, dtype: torch.dtype
+    ) -> Linear | None:
+        """The weight-only GEMM that keeps them quantized on a GPU, if the format has one."""
+        return None
+
+    def is_fp8(self, matrix: Matrix) -> bool:
+        """Whether an FP8 GEMM takes it as it is stored, and does not round it again."""
+        return False
 
     def expert_matrix(self, matrix: Matrix) -> interface.Matrix:
         """What the grouped GEMM is given. A format that it reads as it is overrides this."""

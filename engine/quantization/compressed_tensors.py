@@ -23,6 +23,7 @@ from exserve.engine.quantization.scaled import (
     declared_method,
     declared_settings,
     declared_weights,
+    declares_fp8_activations,
     expect_scales,
     scale_grid,
 )
@@ -77,6 +78,7 @@ class CompressedTensorsFormat(ScaledFormat):
 
     block_sizes: tuple[int, ...]
     has_int4: bool
+    has_fp8_activations: bool
 
     @classmethod
     def detect(cls, folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Self | None:
@@ -84,7 +86,8 @@ class CompressedTensorsFormat(ScaledFormat):
         has_int4 = any(
             each.get("num_bits") == 4 and each.get("type") != "float" for each in schemes
         )
-        return cls(declared_block_sizes(config), has_int4).if_it_holds_any(".weight_scale", tensors)
+        found = cls(declared_block_sizes(config), has_int4, declares_fp8_activations(config))
+        return found.if_it_holds_any(".weight_scale", tensors)
 
     @classmethod
     def check_config(cls, config: Mapping[str, Any]) -> bool:
@@ -113,6 +116,10 @@ class CompressedTensorsFormat(ScaledFormat):
     @property
     def prefers_float16(self) -> bool:
         return self.has_int4
+
+    @property
+    def prefers_fp8_activations(self) -> bool:
+        return self.has_fp8_activations
 
     def placeholders(self, module: str, has_bias: bool, tensors: Tensors) -> list[str]:
         """A `g_idx` that was never filled in is all -1."""

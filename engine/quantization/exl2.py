@@ -95,19 +95,17 @@ class Exl2Format(WeightFormat["Exl2Matrix"]):
     def expert_matrix(self, matrix: Exl2Matrix) -> Exl2Matrix:
         return matrix
 
-    def make_linear(
+    def kernel_linear(
         self,
         matrices: Sequence[Exl2Matrix],
         bias: Tensor | None,
         backend: Backend,
         dtype: torch.dtype,
     ) -> Linear:
-        if backend.matmul_name == "triton":
-            from exserve.kernels.gemm.linear import exl2_linear
-
-            return exl2_linear(matrices, bias, backend.is_compact)
         if backend.matmul_name == "exllamav2":
             from exserve.kernels.exllama import ExllamaLinear
 
             return ExllamaLinear(matrices, bias)
-        return super().make_linear(matrices, bias, backend, dtype)
+        from exserve.kernels.gemm.linear import exl2_linear
+
+        return exl2_linear(matrices, bias, backend.is_compact)

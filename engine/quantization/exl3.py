@@ -148,15 +148,13 @@ class Exl3Format(WeightFormat["Exl3Matrix"]):
     def shard_inputs(self, matrix: Exl3Matrix, inputs: slice) -> Exl3Matrix:
         return matrix.select_inputs(inputs)
 
-    def make_linear(
+    def kernel_linear(
         self,
         matrices: Sequence[Exl3Matrix],
         bias: Tensor | None,
         backend: Backend,
         dtype: torch.dtype,
     ) -> Linear:
-        if backend.matmul_name == "torch":
-            return super().make_linear(matrices, bias, backend, dtype)
         from exserve.kernels.exl3.linear import Exl3Linear
 
         return Exl3Linear(matrices, bias)

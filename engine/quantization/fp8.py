@@ -21,6 +21,7 @@ from exserve.engine.quantization.scaled import (
     declared_block_sizes,
     declared_method,
     declared_settings,
+    declares_fp8_activations,
     expect_scales,
     is_transposed_stack,
     scale_grid,
@@ -41,13 +42,18 @@ class Fp8Format(ScaledFormat):
     name = "FP8"
 
     block_sizes: tuple[int, ...]
+    has_fp8_activations: bool
+
+    @property
+    def prefers_fp8_activations(self) -> bool:
+        return self.has_fp8_activations
 
     @classmethod
     def detect(cls, folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Self | None:
         names = (name for name, each in tensors.items() if each.dtype == "F8_E4M3")
         if not any(name.endswith((".weight", "_proj")) for name in names):
             return None
-        return cls(declared_block_sizes(config))
+        return cls(declared_block_sizes(config), declares_fp8_activations(config))
 
     @classmethod
     def check_config(cls, config: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from exserve.engine.checkpoint.files import StoredTensor
 from exserve.engine.quantization.base import ExpectedTensor, Tensors, WeightFormat, require
 from exserve.errors import ModelLoadError
+from exserve.kernels.gemm.layout import TILE
 
 if TYPE_CHECKING:
     import torch
@@ -73,11 +74,16 @@ class ScaledFormat(WeightFormat[Matrix]):
     def expert_matrix(self, matrix: Matrix) -> Matrix:
         return matrix
 
-    def make_linear(
+    def is_fp8(self, matrix: Matrix) -> bool:
+        from exserve.kernels.scaled import ScaledMatrix
+
+        if not isinstance(matrix, ScaledMatrix) or matrix.element != "e4m3":
+            return False
+        return not (matrix.g_idx.bincount()[:-1] % TILE).any()
+
+    def kernel_linear(
         self, matrices: Sequence[Matrix], bias: Tensor | None, backend: Backend, dtype: torch.dtype
     ) -> Linear:
-        if backend.matmul_name == "torch":
-            return super().make_linear(matrices, bias, backend, dtype)
         import torch
 
         from exserve.kernels.gemm.linear import gptq_linear
@@ -106,11 +112,26 @@ def declared_method(config: Mapping[str, Any]) -> str:
 
 
 def declared_weights(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The `weights` of each of compressed-tensors' `config_groups`."""
+    return _declared_in_groups(config, "weights")
+
+
+def _declared_in_groups(config: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    """That field of each of compressed-tensors' `config_groups`."""
     groups = declared_settings(config).get("config_groups")
     schemes = groups.values() if isinstance(groups, dict) else ()
-    found = (each.get("weights") for each in schemes if isinstance(each, dict))
+    found = (each.get(key) for each in schemes if isinstance(each, dict))
     return [each for each in found if isinstance(each, dict)]
+
+
+def declares_fp8_activations(config: Mapping[str, Any]) -> bool:
+    settings, method = declared_settings(config), declared_method(config)
+    if method in ("fp8", "fbgemm_fp8", "mxfp8"):
+        return settings.get("activation_scheme", "dynamic") in ("dynamic", "static")
+    if method.startswith("modelopt") and settings.get("quant_algo"):
+        algorithm = str(settings["quant_algo"]).upper()
+        return "FP8" in algorithm and not algorithm.endswith("_WO")  # Weight-only.
+    inputs = _declared_in_groups(config, "input_activations")
+    return any((each.get("type"), each.get("num_bits")) == ("float", 8) for each in inputs)
 
 
 def declared_block_sizes(config: Mapping[str, Any]) -> tuple[int, ...]:

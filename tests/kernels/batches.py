@@ -33,7 +33,7 @@ def scattered_batch(spans, page_size, device, num_padding=0):
 def decoder_logits(checkpoint, backend, dtype, spans, device):
     """One step over a cache of noise, in which all layers share a page table."""
     metadata, num_pages = scattered_batch(spans, backend.page_size, device)
-    token_ids = torch.arange(len(metadata.positions), device=device) * 100
+    token_ids = torch.arange(len(metadata.positions), device=device) * 100 % 1000
     loader = Loader(checkpoint, backend, torch.device(device), dtype, context_len=192)
     cache = [
         LayerCache(

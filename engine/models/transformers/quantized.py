@@ -141,12 +141,19 @@ class Substitutes:
         config = LinearConfig.one(stored, num_outputs, num_inputs, has_bias)
         self._weights.check_linear(config)
         if is_linear:
-            self._replace(name, module, partial(QuantizedLinear, config, self._loader))
+            loader = self._loader.with_16_bit_activations() if self._is_last(name) else self._loader
+            self._replace(name, module, partial(QuantizedLinear, config, loader))
             return True
         self.tensors[f"{name}.weight"] = self._loader.matrix(config).cpu()
         for part in {"bias", "e_score_correction_bias"} & module.state_dict().keys():
             self.tensors[f"{name}.{part}"] = self._loader.read(f"{stored}.{part}").cpu()
         return True
+
+    def _is_last(self, name: str) -> bool:
+        """Whether it is the head, or in the last layer's MLP."""
+        num_layers = getattr(self._model.config.get_text_config(), "num_hidden_layers", 0)
+        is_head = self._modules[name] is self._model.get_output_embeddings()
+        return is_head or f".{num_layers - 1}.mlp." in name
 
     def _place_experts(self, stored: str, name: str, module: Any) -> bool:
         if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
