@@ -31,6 +31,13 @@ class AttentionMetadata:
     """Longer rows."""
     max_row_tokens: int
     max_length: int
+    shared_prefixes: Tensor | None = None
+    """[4, most rows]: the groups of decodes whose first keys are in the same pages.
+
+    A *member* is a row of a group, and the members are listed group by group. The four lines hold
+    each row's shared keys, and then each member's shared keys, its row, and its rank in its group.
+    The rest is 0. Shared keys are whole pages, and never include a row's own token.
+    """
 
 
 class ClampedSwiglu(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -59,13 +60,14 @@ class FullPageTable(PageTable):
     def start(self, hit: PrefixHit, num_pages: int, branch_points: list[int]) -> PageCopy | None:
         self._num_published = hit.num_tokens - hit.num_tokens % self._page_size
         self._parent_key = hit.key  # of the first page that is not yet published whole
+        self._entries = array("i")
         return super().start(hit, num_pages, branch_points)
 
     def allocate(self, start: int, end: int) -> bool:
         return self._grow(-(-end // self._page_size))
 
-    def entries(self, start: int, end: int) -> tuple[int, ...]:
-        return tuple(self.pages)
+    def entries(self, start: int, end: int) -> Sequence[int]:
+        return self._extended(self.pages[len(self._entries) :])
 
     def publish(self, token_ids: array[int], num_final: int, num_computed: int) -> None:
         size, num_tokens = self._page_size, min(num_final, num_computed)
@@ -79,6 +81,12 @@ class FullPageTable(PageTable):
 
     def earliest_rewind(self, num_computed: int) -> int:
         return 0
+
+    def _extended(self, pages: list[int]) -> Sequence[int]:
+        """The same object until it grows, and then a new one, since a step may hold the old."""
+        if pages:
+            self._entries = self._entries + array("i", pages)
+        return self._entries
 
     def _publish_page(self, index: int, content: bytes) -> None:
         self._pool.publish(self.pages[index], content)

@@ -45,7 +45,7 @@ class RecurrentStateSpec(KVCacheSpec):
         return StateTable(pool, page_size, salt)
 
     def pages_in_use(
-        self, entries: tuple[int, ...], start: int, end: int, page_size: int
+        self, entries: Sequence[int], start: int, end: int, page_size: int
     ) -> Sequence[int]:
         _, target, snapshot, snapshot_offset = entries  # The source is some row's target.
         return (target, snapshot) if snapshot_offset else (target,)

@@ -24,9 +24,9 @@ class SlidingWindowSpec(FullAttentionSpec):
         return WindowPageTable(pool, page_size, salt, self.window)
 
     def pages_in_use(
-        self, entries: tuple[int, ...], start: int, end: int, page_size: int
+        self, entries: Sequence[int], start: int, end: int, page_size: int
     ) -> Sequence[int]:
-        return entries[max(start - self.window + 1, 0) // page_size :]
+        return entries[max(start - self.window + 1, 0) // page_size : -(-end // page_size)]
 
 
 class WindowPageTable(FullPageTable):
@@ -80,11 +80,11 @@ class WindowPageTable(FullPageTable):
             self._num_freed += 1
         return self._grow(-(-end // self._page_size) - self._num_freed)
 
-    def entries(self, start: int, end: int) -> tuple[int, ...]:
+    def entries(self, start: int, end: int) -> Sequence[int]:
         """The kernels index the table by position, but read nothing before the window."""
-        return (0,) * self._num_freed + tuple(
-            self.pages[: -(-end // self._page_size) - self._num_freed]
-        )
+        first = len(self._entries) - self._num_freed
+        pages = self.pages[max(first, 0) : -(-end // self._page_size) - self._num_freed]
+        return self._extended([0] * -first + pages)
 
     def earliest_rewind(self, num_computed: int) -> int:
         return self._num_freed and self._num_freed * self._page_size + self._window - 1

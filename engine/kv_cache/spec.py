@@ -45,7 +45,7 @@ class KVCacheSpec(ABC):
     def new_page_table(self, pool: PagePool, page_size: int, salt: bytes) -> PageTable: ...
 
     def pages_in_use(
-        self, entries: tuple[int, ...], start: int, end: int, page_size: int
+        self, entries: Sequence[int], start: int, end: int, page_size: int
     ) -> Sequence[int]:
         """Of `PageTable.entries`, the pages that the row of these positions reads or writes."""
         return entries[: -(-end // page_size)]
@@ -119,7 +119,7 @@ class PageTable(ABC):
         """Keep the first drafts of the last step, and forget the rest."""
 
     @abstractmethod
-    def entries(self, start: int, end: int) -> tuple[int, ...]:
+    def entries(self, start: int, end: int) -> Sequence[int]:
         """What the kernels are told for the row of these positions, once it has room."""
 
     @abstractmethod

@@ -40,8 +40,13 @@ class KernelPages(NamedTuple):
 
     def of(self, pages: NDArray[np.int32]) -> NDArray[np.integer]:
         """A table of pages, `[rows, n]`, as a table of kernel pages."""
-        firsts = -(-pages.astype(np.int64) * self.page_words // self.words)
-        return (firsts[..., None] + np.arange(self.num_per_page)).reshape(len(pages), -1)
+        return (self.firsts(pages)[..., None] + np.arange(self.num_per_page)).reshape(
+            len(pages), -1
+        )
+
+    def firsts(self, pages: NDArray[np.int32]) -> NDArray[np.integer]:
+        """Each page's first kernel page."""
+        return -(-pages.astype(np.int64) * self.page_words // self.words)
 
 
 class KVCacheLayout:

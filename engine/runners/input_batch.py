@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,12 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from exserve.engine.kv_cache.recurrent_state import StateEntries
+from exserve.engine.kv_cache.sliding_window import SlidingWindowSpec
 from exserve.engine.kv_cache.storage import KernelPages
 from exserve.engine.layers.base import ForwardBatch, ImageBlock
 from exserve.engine.runners.base import EngineLimits
-from exserve.engine.runners.transfer import upload
+from exserve.engine.runners.page_tables import PageTables, find_slots
+from exserve.engine.runners.shared_prefixes import NUM_LINES, write_shared_prefixes
+from exserve.engine.runners.transfer import upload, upload_into
 from exserve.engine.scheduling.output import ScheduledRequest
 from exserve.kernels.metadata import PADDING_SLOT, AttentionMetadata
+
+_EXTRA_WORDS = 2**15
+"""Room behind the fields for what varies in size. What does not fit is uploaded by itself."""
 
 
 class BatchShape(NamedTuple):
@@ -40,29 +47,36 @@ class BatchShape(NamedTuple):
 
 
 class InputBatch:
-    """A step makes one upload: the fields of its tokens and rows, and then its page tables."""
+    """A step makes one upload: the fields of its tokens and rows, and its page tables' changes."""
 
     def __init__(
         self, limits: EngineLimits, groups: Sequence[KernelPages | None], device: torch.device
     ) -> None:
         """groups: `None` for a group of states, whose entries go to the kernels as they are."""
         self._groups = groups
-        max_rows = limits.max_batch_size
+        self._max_rows = max_rows = limits.max_batch_size
         max_tokens = max_rows + limits.chunk_size
-        sizes = [max_tokens] * (3 + len(groups)) + [max_rows + 1, max_rows]
-        bounds = [0, *accumulate(-(-size // 4) * 4 for size in sizes)]  # 16-byte aligned
-        fields = [slice(*pair) for pair in pairwise(bounds)]
-        self._host = np.zeros(bounds[-1], np.int32)
-        self._buffer = torch.zeros(bounds[-1], dtype=torch.int32, device=device)
+        self._page_tables = PageTables(groups, max_rows, limits.context_len, device)
+        self._windowed = {
+            index
+            for index, group in enumerate(limits.cache_groups)
+            if isinstance(group.spec, SlidingWindowSpec)
+        }
+        self.sampled_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        """The latest samples, from which rows take the tokens that the host has not seen yet."""
+        # Behind the tokens, each sample has a spare place, where it goes if no token takes it.
+        self._spare_places = max_tokens + np.arange(len(self.sampled_ids))
+
+        sizes = [max_tokens, max_tokens + len(self.sampled_ids), max_tokens, max_rows + 1, max_rows]
+        sizes += [max_tokens] * len(groups)
+        sizes += [max_rows * (NUM_LINES if each else len(StateEntries._fields)) for each in groups]
+        bounds = [0, *accumulate(map(_aligned, sizes))]
+        self._num_fixed = bounds[-1]
+        self._host = np.zeros(bounds[-1] + _EXTRA_WORDS, np.int32)
+        self._buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
+        fields = [slice(first, first + size) for first, size in zip(bounds, sizes, strict=False)]
         self._host_fields = [self._host[field] for field in fields]
         self._fields = [self._buffer[field] for field in fields]
-        widths = (
-            -(-limits.context_len // each.num_tokens) if each else len(StateEntries._fields)
-            for each in groups
-        )
-        self._tables = [self._buffer.new_zeros(max_rows, width) for width in widths]
-        self.sampled_ids = self._buffer.new_zeros(max_rows)
-        """The latest samples, from which rows take the tokens that the host has not seen yet."""
 
     def write(
         self, rows: Sequence[ScheduledRequest], shape: BatchShape | None = None
@@ -70,7 +84,8 @@ class InputBatch:
         """Upload the rows, padded to the given shape."""
         shape = shape or BatchShape.of(rows)
         counts = np.array([len(row.token_ids) for row in rows], np.int32)
-        adapters, token_ids, positions, *slots, cu_seqlens_q, seq_lens = self._host_fields
+        starts = np.array([row.start for row in rows], np.int32)
+        adapters, token_ids, positions, cu_seqlens_q, seq_lens, *of_groups = self._host_fields
         flat_ids = array("i")
         for row in rows:
             flat_ids.extend(row.token_ids)
@@ -80,22 +95,38 @@ class InputBatch:
 
         token_ids[real], token_ids[padding] = flat_ids, 0
         cu_seqlens_q[1 : num_rows + 1], cu_seqlens_q[num_rows + 1 :] = ends, num_tokens
-        seq_lens[:num_rows], seq_lens[num_rows:] = [row.end for row in rows], 0
+        seq_lens[:num_rows], seq_lens[num_rows:] = starts + counts, 0
         positions[real] = np.arange(num_tokens) + (seq_lens[:num_rows] - ends)[owners]
         positions[padding] = 0
         if shape.has_adapters:
             adapters[real] = np.array([row.adapter for row in rows], np.int32)[owners]
             adapters[padding] = 0
-        tables = [self._table(rows, index) for index in range(len(self._groups))]
-        for group, table, own_slots in zip(self._groups, tables, slots, strict=True):
+
+        changes = self._page_tables.compare(rows)
+        num_decodes = int(np.logical_and.accumulate(counts == 1).sum())
+        for index, group in enumerate(self._groups):
+            slots, of_rows = of_groups[index :: len(self._groups)]
             # A group of states has no slots, but a router still tells padding by them.
-            own_slots[real], own_slots[padding] = 0, PADDING_SLOT
-            if group:
-                pages, offsets = np.divmod(positions[real], group.num_tokens)
-                own_slots[real] = table[owners, pages] * group.num_tokens + offsets
+            slots[real], slots[padding] = 0, PADDING_SLOT
+            tables = [row.page_tables[index] for row in rows]
+            if group is None:
+                for_rows = of_rows.reshape(self._max_rows, -1)
+                entries = np.array(tables, np.int32, ndmin=2)
+                for_rows[: len(entries), : entries.shape[1]] = entries
+                continue
+            slots[real] = find_slots(group, tables, positions[real], ends, num_decodes)
+            if index not in self._windowed:
+                contents = changes.contents[index][:num_decodes]
+                write_shared_prefixes(of_rows.reshape(NUM_LINES, -1), contents, starts, group)
         if any(shifts := [row.rope_shift for row in rows]):  # Only now, since slots go by place.
             positions[real] += np.array(shifts, np.int32)[owners]
-        self._upload(tables)
+
+        targets, *of_tables = self._upload(self._sample_targets(token_ids[real]), *changes.arrays)
+        if targets is not None:
+            # A failed sample is -1. Its request is about to end, but must still index the
+            # embedding, so it leaves the 0 that is there.
+            self._fields[1].scatter_reduce_(0, targets, self.sampled_ids, "amax")
+        self._page_tables.apply(changes, *of_tables)
         batch = self._batch(shape, int(counts.max(initial=0)), int(seq_lens.max()))
         if any(row.embeddings for row in rows):
             return self._with_images(batch, rows, positions[real])
@@ -117,45 +148,59 @@ class InputBatch:
         uploaded = None if by_frequency is None else upload(by_frequency, self._buffer.device)
         return batch._replace(rope_positions=uploaded, image_blocks=tuple(blocks))
 
-    def _table(self, rows: Sequence[ScheduledRequest], index: int) -> NDArray[np.integer]:
-        """No wider than its longest row, since a whole context's width is megabytes."""
-        entries = [row.page_tables[index] for row in rows]
-        table = np.zeros((len(rows), max(map(len, entries), default=0)), np.int32)
-        for own, pages in zip(table, entries, strict=True):
-            own[: len(pages)] = pages
-        group = self._groups[index]
-        return group.of(table)[:, : self._tables[index].shape[1]] if group and rows else table
+    def _sample_targets(self, token_ids: NDArray[np.int32]) -> NDArray[np.int64]:
+        """Where each sample goes, or nothing if no token stands for one. Such tokens become 0."""
+        places = np.flatnonzero(token_ids < 0)
+        if not len(places):
+            return places
+        targets, samples = self._spare_places.copy(), ~token_ids[places]
+        targets[samples], token_ids[places] = places, 0
+        assert (targets[samples] == places).all()
+        return targets
 
-    def _upload(self, tables: Sequence[NDArray[np.integer]]) -> None:
-        parts = [self._host, *(table.ravel() for table in tables)]
-        uploaded = upload(np.concatenate(parts, dtype=np.int32), self._buffer.device)
-        fields, *flat_tables = uploaded.split([len(part) for part in parts])
-        self._buffer.copy_(fields)
-        for target, flat, table in zip(self._tables, flat_tables, tables, strict=True):
-            target[: len(table), : table.shape[1]] = flat.view(table.shape)
+    def _upload(self, *extras: NDArray[np.integer]) -> list[Tensor | None]:
+        """The fields, and behind them these int32 or int64 arrays. An empty one gives `None`."""
+        end, device = self._num_fixed, self._buffer.device
+        uploaded: list[Tensor | None] = []
+        for extra in extras:
+            words = slice(end, end + extra.nbytes // self._host.itemsize)
+            if not len(extra):
+                uploaded.append(None)
+            elif words.stop > len(self._host):
+                uploaded.append(upload(extra, device))
+            else:
+                self._host[words], end = extra.view(np.int32), _aligned(words.stop)
+                dtype = torch.int64 if extra.dtype == np.int64 else torch.int32
+                uploaded.append(self._buffer[words].view(dtype))
+        upload_into(self._buffer[:end], self._host[:end])
+        return uploaded
 
     def _batch(self, shape: BatchShape, max_row_tokens: int, max_length: int) -> ForwardBatch:
-        *of_tokens, cu_seqlens_q, seq_lens = self._fields
-        adapters, token_ids, positions, *slots = (each[: shape.num_tokens] for each in of_tokens)
-        groups = tuple(
-            AttentionMetadata(
-                positions=positions,
-                slot_mapping=own_slots,
-                cu_seqlens_q=cu_seqlens_q[: shape.num_rows + 1],
-                seq_lens=seq_lens[: shape.num_rows],
-                page_table=table[: shape.num_rows],
-                num_decodes=shape.num_decodes,
-                num_prefills=shape.num_prefills,
-                max_row_tokens=max_row_tokens,
-                max_length=max_length,
-            )
-            for own_slots, table in zip(slots, self._tables, strict=True)
+        adapters, token_ids, positions, cu_seqlens_q, seq_lens, *of_groups = self._fields
+        tokens, rows = slice(shape.num_tokens), slice(shape.num_rows)
+        metadata = partial(
+            AttentionMetadata,
+            positions=positions[tokens],
+            cu_seqlens_q=cu_seqlens_q[: shape.num_rows + 1],
+            seq_lens=seq_lens[rows],
+            num_decodes=shape.num_decodes,
+            num_prefills=shape.num_prefills,
+            max_row_tokens=max_row_tokens,
+            max_length=max_length,
         )
+        groups = []
+        for index, group in enumerate(self._groups):
+            slots, of_rows = of_groups[index :: len(self._groups)]
+            table = self._page_tables.tables[index] if group else of_rows.view(self._max_rows, -1)
+            shared = of_rows.view(NUM_LINES, -1) if group else None
+            groups.append(
+                metadata(slot_mapping=slots[tokens], page_table=table[rows], shared_prefixes=shared)
+            )
         return ForwardBatch(
-            self._resolve(token_ids), adapters if shape.has_adapters else None, groups
+            token_ids[tokens], adapters[tokens] if shape.has_adapters else None, tuple(groups)
         )
 
-    def _resolve(self, token_ids: Tensor) -> Tensor:
-        # A failed sample is -1. Its request is about to end, but must still index the embedding.
-        sampled = self.sampled_ids[(~token_ids).clamp(min=0)].clamp(min=0)
-        return torch.where(token_ids < 0, sampled, token_ids, out=token_ids)
+
+def _aligned(num_words: int) -> int:
+    """To 16 bytes."""
+    return -(-num_words // 4) * 4

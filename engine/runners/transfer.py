@@ -17,6 +17,12 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def upload_into(target: Tensor, array: NDArray[Any]) -> None:
+    """The same, into a tensor that is there already."""
+    source = torch.from_numpy(array)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
 def download(tensor: Tensor) -> Tensor:
     """A host copy, which may be read once a later `mark` has been waited for."""
     return tensor.to("cpu", non_blocking=True)

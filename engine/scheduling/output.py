@@ -28,9 +28,12 @@ class ScheduledRequest(NamedTuple):
     start: int
     """The position of the first token; the KV cache holds all before it."""
     token_ids: Sequence[int]
-    """An id of `~i` stands for the previous step's sample `i`, which is still on the device."""
-    page_tables: tuple[tuple[int, ...], ...]
-    """The sequence's pages in each cache group."""
+    """An id of `~i` stands for the previous step's sample `i`, which is still on the device.
+
+    Only one token of a step may stand for each sample.
+    """
+    page_tables: tuple[Sequence[int], ...]
+    """The sequence's pages in each cache group. A table that changes must be a new object."""
     prompt_logprob_ids: Sequence[int] = ()
     """The prompt tokens that follow the row's first positions, where their logprobs are wanted."""
     num_top_logprobs: int = 0
