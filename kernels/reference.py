@@ -1,6 +1,8 @@
 """Every operation in plain torch: what the CPU runs, and what the fast kernels must match."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -256,6 +258,29 @@ def attend(
         output = _attention(queries[None, tokens].transpose(1, 2), keys, values, is_visible, params)
         outputs.append(output[0].transpose(0, 1))
     return saturate(torch.cat(outputs), queries.dtype)
+
+
+def attend_by_token(
+    attend: Callable[..., Tensor],
+    queries: Tensor,
+    cache: Tensor,
+    batch: AttentionMetadata,
+    *arguments: Any,
+) -> Tensor:
+    """Any of the references' attention, made batch-invariant: each token is a batch of its own."""
+    starts, outputs = batch.cu_seqlens_q.tolist(), []
+    one_token = batch.cu_seqlens_q.new_tensor([0, 1])
+    for row, end in enumerate(starts[1:]):
+        for token in range(starts[row], end):
+            alone = replace(
+                batch,
+                cu_seqlens_q=one_token,
+                seq_lens=batch.seq_lens[row, None] - (end - 1 - token),
+                page_table=batch.page_table[row, None],
+            )
+            # A copy, since the order of a BLAS library's sums may depend on alignment.
+            outputs.append(attend(queries[token, None].clone(), cache, alone, *arguments))
+    return torch.cat(outputs)
 
 
 def _attention(

@@ -1,7 +1,7 @@
 """Paged attention in Triton: one kernel for decodes, and one for prefills.
 
 GQA packing: the query heads that share a KV head go into one tile, so that each key is read once.
-Both kernels find their rows from tensors on the device, so a CUDA graph can replay any batch.
+The kernels find their rows from tensors on the device, so a CUDA graph can replay any batch.
 """
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from exserve.errors import ModelLoadError
 from exserve.kernels.attention.decode import attend_decodes
+from exserve.kernels.attention.invariant import attend_invariantly
 from exserve.kernels.attention.prefill import attend_prefills
 from exserve.kernels.kv_quant.write import transform_back
 from exserve.kernels.metadata import AttentionMetadata, AttentionParams
@@ -23,16 +24,22 @@ def attend(
     batch: AttentionMetadata,
     params: AttentionParams,
     bits: int | None = None,
+    is_invariant: bool = False,
 ) -> Tensor:
     """With `bits`, the KV cache is quantized and the queries are Hadamard-transformed."""
-    output = _attend(queries, cache, batch, params, bits, queries.shape[2])
+    output = _attend(queries, cache, batch, params, bits, queries.shape[2], is_invariant)
     return transform_back(output, queries.dtype) if bits else output
 
 
 def attend_latent(
-    queries: Tensor, cache: Tensor, batch: AttentionMetadata, params: AttentionParams, rank: int
+    queries: Tensor,
+    cache: Tensor,
+    batch: AttentionMetadata,
+    params: AttentionParams,
+    rank: int,
+    is_invariant: bool = False,
 ) -> Tensor:
-    return _attend(queries, cache, batch, params, None, rank)
+    return _attend(queries, cache, batch, params, None, rank, is_invariant)
 
 
 def _attend(
@@ -42,6 +49,7 @@ def _attend(
     params: AttentionParams,
     bits: int | None,
     value_size: int,
+    is_invariant: bool,
 ) -> Tensor:
     if value_size > MAX_HEAD_SIZE:
         raise ModelLoadError(
@@ -51,6 +59,9 @@ def _attend(
     # A transformed head can overflow fp16 where the head itself does not.
     dtype = torch.float32 if bits else queries.dtype
     output = queries.new_empty(*queries.shape[:2], value_size, dtype=dtype)
+    if is_invariant:
+        attend_invariantly(queries, cache, batch, params, bits, output)
+        return output
     if batch.num_decodes:
         attend_decodes(queries, cache, batch, params, bits, output)
     if batch.num_prefills:

@@ -2,7 +2,7 @@
 
 The grid is fixed, and each program works out its own row and split from the lengths on the device.
 So one CUDA graph serves an even batch, a lone long row, and a long row among short ones. A second
-kernel merges the partial results of the rows that were split.
+kernel merges the partial results of the rows that were split, or that share a prefix.
 """
 
 import torch
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from exserve.kernels.attention import cascade
 from exserve.kernels.attention.softmax import (
     LOWEST,
     Tiles,
@@ -62,10 +63,16 @@ def attend_decodes(
     min_shares = max(num_programs * num_multiprocessors() // num_kv_heads, 1)
     # Rounding gives a row at most one split more than its shares.
     max_splits = num_rows + max(min_shares, num_rows // 2)
-    partials = output.new_empty(max_splits, num_heads, head_size, dtype=torch.float32)
-    lse = partials.new_empty(max_splits, num_heads)
+    num_partials, prefixes, spans = max_splits, None, None
+    tile = cascade.choose_tile(constants)
+    if tile and batch.shared_prefixes is not None:
+        prefixes, spans = batch.shared_prefixes, batch.seq_lens.new_empty(num_rows, 2)
+        num_partials += cascade.most_partials(tile, constants["GROUP"], num_rows, min_shares)
+        constants["maxnreg"] = tile.max_registers
+    partials = output.new_empty(num_partials, num_heads, head_size, dtype=torch.float32)
+    lse = partials.new_empty(num_partials, num_heads)
     rows = max(256, triton.next_power_of_2(num_rows))
-    lengths = batch.cu_seqlens_q, batch.seq_lens, num_rows, min_shares
+    lengths = batch.cu_seqlens_q, batch.seq_lens, prefixes, spans, num_rows, min_shares
     _decode[(num_kv_heads, max_splits)](
         queries,
         cache[0],
@@ -78,6 +85,9 @@ def attend_decodes(
         *lengths,
         ROWS=rows,
         QUERIES=max(16, triton.next_power_of_2(constants["GROUP"])),
+        LINE=None if prefixes is None else prefixes.stride(0),
+        SHARED_QUERIES=tile and tile.queries,
+        SHARED_KEYS=tile and tile.keys,
         **constants,
     )
     num_pieces = num_heads * triton.cdiv(head_size, MERGED_DIMS)
@@ -110,10 +120,15 @@ def _decode(
     lse: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    prefixes: tl.tensor,
+    spans: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
+    LINE: tl.constexpr,
+    SHARED_QUERIES: tl.constexpr,
+    SHARED_KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     GROUP: tl.constexpr,
@@ -132,13 +147,43 @@ def _decode(
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, index = tl.program_id(0), tl.program_id(1)
-    nums_splits = _count_splits(cu_seqlens_q, seq_lens, num_rows, min_shares, ROWS, KEYS, WINDOW)
+    keys, values = find_head(keys, values, kv_head // SHARING, KV_HEADS // SHARING, HEAD_SIZE, BITS)
+    if prefixes is not None:
+        has_groups = tl.load(prefixes + LINE) > 0
+    nums_splits = _count_splits(
+        cu_seqlens_q, seq_lens, prefixes, num_rows, min_shares, ROWS, KEYS, WINDOW
+    )
+    if prefixes is not None:  # noqa: SIM102 (The first test is made as the kernel compiles.)
+        if has_groups:
+            num_pieces = cascade.attend_piece(
+                (queries, keys, values, page_table),
+                (partials, lse, spans),
+                prefixes + LINE,
+                num_rows,
+                min_shares,
+                ROWS,
+                LINE,
+                SHARED_QUERIES,
+                SHARED_KEYS,
+                KV_HEADS,
+                GROUP,
+                HEAD_SIZE,
+                DIMS,
+                PAGE,
+                TABLE_WIDTH,
+                SCALE,
+                TANH_SCALE,
+                ENTRY,
+            )
+            # The rows' own keys go first to the programs that had no piece.
+            index = (index + tl.num_programs(1) - num_pieces) % tl.num_programs(1)
     # The batch's splits are numbered row by row. A program past the last gets no row.
     ends = tl.cumsum(nums_splits)
     row, first = tl.sum((ends <= index).to(tl.int32)), tl.max(tl.where(ends <= index, ends, 0))
     split, num_splits = index - first, tl.max(tl.where(tl.arange(0, ROWS) == row, nums_splits, 1))
     length = tl.load(seq_lens + row, row < num_rows, 0)
-    oldest, num_steps = _extent(length, KEYS, WINDOW)
+    num_shared = _num_shared(prefixes, row, num_rows)
+    oldest, num_steps = _extent(length, num_shared, KEYS, WINDOW)
     start = tl.maximum((oldest // KEYS + split * num_steps // num_splits) * KEYS, oldest)
     end = tl.minimum((oldest // KEYS + (split + 1) * num_steps // num_splits) * KEYS, length)
     pages = page_table + row * TABLE_WIDTH
@@ -154,7 +199,6 @@ def _decode(
     q = load_queries(
         queries, row * HEADS + heads, members < GROUP, HEAD_SIZE, DIMS, TAIL, TAIL_DIMS
     )
-    keys, values = find_head(keys, values, kv_head // SHARING, KV_HEADS // SHARING, HEAD_SIZE, BITS)
     acc, row_max, row_sum = online_softmax(
         initial_state(sinks, heads, tl.where(split == 0, members < GROUP, False), DIMS),
         q,
@@ -175,7 +219,7 @@ def _decode(
         ENTRY,
     )
     acc /= row_sum[:, None]
-    if num_splits == 1:
+    if (num_splits == 1) & (num_shared == 0):
         store_saturated(output + row * HEADS * HEAD_SIZE + places, acc, is_real)
     else:
         tl.store(partials + index * HEADS * HEAD_SIZE + places, acc, is_real)
@@ -186,6 +230,7 @@ def _decode(
 def _count_splits(
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    prefixes: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
@@ -202,7 +247,7 @@ def _count_splits(
     is_decode = tl.load(cu_seqlens_q + rows, rows < num_rows, -1) == rows
     is_decode &= tl.load(cu_seqlens_q + rows + 1, rows < num_rows, -1) == rows + 1
     lengths = tl.where(is_decode, tl.load(seq_lens + rows, rows < num_rows, 0), 0)
-    _, nums_steps = _extent(lengths, KEYS, WINDOW)
+    _, nums_steps = _extent(lengths, _num_shared(prefixes, rows, num_rows), KEYS, WINDOW)
     num_shares = tl.maximum(min_shares, tl.sum(is_decode.to(tl.int32)) // 2)
     # Rows of under a quarter of a share end early, so the others must fill the device alone.
     is_long = 4 * num_shares * nums_steps >= tl.sum(nums_steps)
@@ -212,9 +257,17 @@ def _count_splits(
 
 
 @triton.jit
-def _extent(length: tl.tensor, KEYS: tl.constexpr, WINDOW: tl.constexpr) -> tl.tuple:
-    """The oldest key that a row sees, and the steps of KEYS that hold the keys from there on."""
-    oldest = tl.zeros_like(length) if WINDOW is None else tl.maximum(length - WINDOW, 0)
+def _num_shared(prefixes: tl.tensor, rows: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
+    """The keys that each of these rows reads with its group."""
+    return tl.zeros_like(rows) if prefixes is None else tl.load(prefixes + rows, rows < num_rows, 0)
+
+
+@triton.jit
+def _extent(
+    length: tl.tensor, num_shared: tl.tensor, KEYS: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tuple:
+    """The oldest key that a row reads alone, and the steps of KEYS that hold those from there."""
+    oldest = num_shared if WINDOW is None else tl.maximum(length - WINDOW, 0)
     return oldest, tl.cdiv(length, KEYS) - oldest // KEYS
 
 
@@ -225,6 +278,8 @@ def _merge(
     output: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    prefixes: tl.tensor,
+    spans: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
@@ -241,18 +296,28 @@ def _merge(
         tl.program_id(0) % HEADS,
         tl.program_id(0) // HEADS * DIMS + tl.arange(0, DIMS)[None, :],
     )
-    nums_splits = _count_splits(cu_seqlens_q, seq_lens, num_rows, min_shares, ROWS, KEYS, WINDOW)
-    ends, ranks = tl.cumsum(nums_splits), tl.cumsum((nums_splits > 1).to(tl.int32))
+    nums_splits = _count_splits(
+        cu_seqlens_q, seq_lens, prefixes, num_rows, min_shares, ROWS, KEYS, WINDOW
+    )
+    has_parts = (nums_splits > 1) | (_num_shared(prefixes, tl.arange(0, ROWS), num_rows) > 0)
+    ends, ranks = tl.cumsum(nums_splits), tl.cumsum(has_parts.to(tl.int32))
     if tl.program_id(0) + tl.program_id(1) == 0:
         pdl_wait()
     for rank in range(tl.program_id(1), tl.max(ranks), tl.num_programs(1)):
         row, first = tl.sum((ranks <= rank).to(tl.int32)), tl.max(tl.where(ranks <= rank, ends, 0))
         end = tl.max(tl.where(tl.arange(0, ROWS) == row, ends, 0))
+        is_member = _num_shared(prefixes, row, num_rows) > 0
         pdl_wait()
+        # The partial results of its prefix are numbered on from its own.
+        own_end, gap = end, 0
+        if prefixes is not None:
+            gap = tl.load(spans + 2 * row, is_member, 0) - own_end
+            end += tl.load(spans + 2 * row + 1, is_member, 0)
         acc, highest, total = tl.zeros((1, DIMS), tl.float32), tl.full((), LOWEST, tl.float32), 0.0
         for start in range(first, end, SPLITS):
             splits = start + tl.arange(0, SPLITS)[:, None]
-            heads, is_split = splits * HEADS + head, splits < end
+            heads = tl.where(splits < own_end, splits, splits + gap) * HEADS + head
+            is_split = splits < end
             partial = tl.load(
                 partials + heads * HEAD_SIZE + dims, is_split & (dims < HEAD_SIZE), 0.0
             )

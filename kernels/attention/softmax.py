@@ -1,4 +1,4 @@
-"""The loop that both kernels share: FlashAttention's online softmax over a row's pages."""
+"""The loop that the kernels share: FlashAttention's online softmax over a row's pages."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ def kernel_constants(
     bits: int | None,
     tiles: Tiles,
 ) -> dict[str, Any]:
-    """The constants that both kernels take.
+    """The constants that all the kernels take.
 
     A group of query heads that is too large for a tile is cut up. The kernels take each piece for
     a KV head, and SHARING of them read the same one. With MLA, a key is its value and then a TAIL.

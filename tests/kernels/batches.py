@@ -21,13 +21,17 @@ def scattered_batch(spans, page_size, device, num_padding=0):
         ScheduledRequest(0, start, [0] * count, (tuple(next(pages) for _ in range(need)),))
         for (start, count), need in zip(spans, needs, strict=True)
     ]
+    return batch_of(rows, page_size, num_pages, device, num_padding), num_pages
+
+
+def batch_of(rows, page_size, num_pages, device, num_padding=0):
     shape = BatchShape(*(count + num_padding for count in BatchShape.of(rows)))
-    context_len = max(needs) * page_size
+    context_len = max(len(row.page_tables[0]) for row in rows) * page_size
     limits = EngineLimits(
         page_size, num_pages, context_len, shape.num_rows, shape.num_tokens, False
     )
     inputs = InputBatch(limits, [KernelPages(page_size, 1, 1, 1)], torch.device(device))
-    return inputs.write(rows, shape).groups[0], num_pages
+    return inputs.write(rows, shape).groups[0]
 
 
 def decoder_logits(checkpoint, backend, dtype, spans, device):

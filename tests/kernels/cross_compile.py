@@ -153,7 +153,10 @@ def launch_attention(ops):
     ):
         cache, qkv = halves(2, *slots, 1, head_size), torch.zeros(1, 3, 10 * head_size)
         norm = RMSNorm(torch.zeros(9, head_size), 1e-5) if params.cap else None
-        ops.attend(ops.rope_and_cache(qkv, norm, cos_sin_cache, cache, batch), cache, batch, params)
+        queries = ops.rope_and_cache(qkv, norm, cos_sin_cache, cache, batch)
+        ops.attend(queries, cache, batch, params)
+        if not params.cap:
+            ops.attend(queries, cache, batch, params, is_invariant=True)
 
     cache, norm = halves(1, *slots, 1, 576), RMSNorm(torch.zeros(512), 1e-5)
     inputs = halves(1, 3, 32 * 192), halves(1, 3, 576), norm, halves(32, 128, 512)
