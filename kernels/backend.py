@@ -98,6 +98,13 @@ class Backend:
 def select_backend(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, is_quantized: bool = False
 ) -> Backend:
+    kernels = _select_kernels(config, device, dtype, is_quantized)
+    return with_invariant_attention(kernels) if config.deterministic else kernels
+
+
+def _select_kernels(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, is_quantized: bool
+) -> Backend:
     bits = config.cache_bits
     kernels = Backend()
     if device.type == "cpu" or dtype == torch.float32:
@@ -140,6 +147,18 @@ def with_quantized_cache(kernels: Backend, bits: int, dtype: torch.dtype) -> Bac
         attend_block=partial(attend_block, bits=bits),
         attention_name=f"{kernels.attention_name} {bits}-bit cache",
     )
+
+
+def with_invariant_attention(kernels: Backend) -> Backend:
+    """A query's output then depends on its own keys alone. Apply this after a quantized cache."""
+    if kernels.attention_name.startswith("flash-attn"):
+        raise ModelLoadError("flash-attn is not deterministic: set attention to auto")
+    both: list[Callable[..., Tensor]] = [kernels.attend, kernels.attend_latent]
+    if kernels.attention_name.startswith("triton"):
+        attend, attend_latent = (partial(each, is_invariant=True) for each in both)
+    else:
+        attend, attend_latent = (partial(reference.attend_by_token, each) for each in both)
+    return replace(kernels, attend=attend, attend_latent=attend_latent)
 
 
 def with_compact_weights(kernels: Backend) -> Backend:
