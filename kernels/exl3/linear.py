@@ -13,7 +13,7 @@ from exserve.kernels.exl3.matmul import dequantize, gemm, rotate
 from exserve.kernels.exl3.packing import pack
 from exserve.kernels.exl3.reference import Exl3Matrix
 from exserve.kernels.gemm.layout import MAX_SCRATCH_BYTES
-from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, choose_tiling
+from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, Tiling, choose_tiling
 from exserve.kernels.metadata import Activation
 
 
@@ -27,8 +27,8 @@ class Exl3Linear:
         # Padding at the end is never stored. That between two matrices is dropped afterwards.
         columns = torch.cat([torch.arange(len(each.svh)) < each.shape[1] for each in matrices])
         columns = columns.nonzero().flatten()
-        self.num_outputs = int(columns[-1]) + 1
-        self._columns = None if len(columns) == self.num_outputs else columns.to(device)
+        self.width = int(columns[-1]) + 1
+        self._columns = None if len(columns) == self.width else columns.to(device)
         # Slices of equal size, since cuBLAS would be slow on a narrow remainder.
         panels = range(len(self.packed.panels))
         most_panels = max(MAX_SCRATCH_BYTES // (2 * BLOCK * BLOCK * self.packed.num_tiles), 1)
@@ -55,16 +55,24 @@ class Exl3Linear:
             )
         rotated = rotate(x, packed, activation, sums=sums)
         tiling = choose_tiling(num_tokens, packed.num_tiles, len(packed.panels))
-        return self.without_padding(gemm(rotated, packed, self.num_outputs, dtype, tiling, sums))
+        return self.without_padding(gemm(rotated, packed, self.width, dtype, tiling, sums))
+
+    @property
+    def num_outputs(self) -> int:
+        return self.width if self._columns is None else len(self._columns)
+
+    def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
+        rotated = rotate(x.contiguous(), self.packed)
+        return self.without_padding(gemm(rotated, self.packed, self.width, x.dtype, tiling))
 
     def without_padding(self, partials: Tensor) -> Tensor:
         if self._columns is None:
-            return partials[..., : self.num_outputs].contiguous()
+            return partials[..., : self.width].contiguous()
         return partials.index_select(2, self._columns)
 
     def _through_cublas(self, x: Tensor) -> Tensor:
-        output, bias = x.new_empty(len(x), self.num_outputs), self.packed.bias
+        output, bias = x.new_empty(len(x), self.width), self.packed.bias
         parts = output.split(len(self._slices[0]) * BLOCK, dim=1)
         for panels, own in zip(self._slices, parts, strict=True):
             torch.mm(x, dequantize(self.packed, panels, x.dtype)[: own.shape[1]].T, out=own)
-        return output if bias is None else output.add_(bias.view(-1)[: self.num_outputs])
+        return output if bias is None else output.add_(bias.view(-1)[: self.width])

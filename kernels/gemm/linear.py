@@ -1,7 +1,8 @@
 """A `Linear` over packed weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from exserve.kernels.exl2 import Exl2Matrix
 from exserve.kernels.gemm.layout import MAX_SCRATCH_BYTES, TILE
-from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, choose_tiling, dequantize, gemm
+from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, Tiling, choose_tiling, dequantize, gemm
 from exserve.kernels.gemm.packing import PackedMatrix, pack_exl2, pack_gptq
 from exserve.kernels.gptq import GptqMatrix
 from exserve.kernels.linear import Linear, UnfusedLinear
@@ -40,6 +41,17 @@ class PackedLinear:
         for matrix, own in zip(self._slices, columns, strict=True):
             torch.mm(x, dequantize(matrix).T, out=own)
         return output if self._bias is None else output.add_(self._bias)
+
+    @property
+    def num_outputs(self) -> int:
+        return self._matrix.num_outputs
+
+    def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
+        return gemm(x, self._matrix, self._bias, tiling)
+
+    def operands(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, float]]:
+        for matrix in self._slices:
+            yield dequantize(replace(matrix, gain=1.0)), matrix.gain
 
 
 def _unfused(matrices: Sequence[PackedMatrix], bias: Tensor | None) -> Linear:

@@ -5,7 +5,7 @@ A group's scale is applied in fp32 before the tensor core, and a row's scale to 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from exserve.kernels.gemm.layout import MAX_SCRATCH_BYTES, TILE
-from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, choose_tiling
+from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, Tiling, choose_tiling
 from exserve.kernels.gemm.scaled_packing import ScaledWeights, pack_scaled
 from exserve.kernels.linear import Linear, UnfusedLinear
 from exserve.kernels.norm import reorder
@@ -38,14 +38,18 @@ class ScaledLinear:
     def __init__(self, weights: ScaledWeights, bias: Tensor | None) -> None:
         self.order = None if weights.orders is None else weights.orders[0]
         self.weights = weights
+        self.num_outputs = len(weights.values)
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) > MAX_FUSED_TOKENS:
             return self._through_cublas(x)[None]
-        weights, num_outputs = self.weights, len(self.weights.values)
+        sizes = triton.cdiv(self.weights.num_inputs, TILE), triton.cdiv(self.num_outputs, TILE)
+        return self.multiply(x, choose_tiling(len(x), *sizes))
+
+    def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
+        weights, num_outputs = self.weights, self.num_outputs
         num_panels = triton.cdiv(num_outputs, TILE)
-        tiling = choose_tiling(len(x), triton.cdiv(weights.num_inputs, TILE), num_panels)
         dtype = torch.float32 if tiling.num_splits > 1 or len(x) <= 32 else x.dtype
         partials = x.new_empty(tiling.num_splits, len(x), num_outputs, dtype=dtype)
         _scaled_gemm[(triton.cdiv(len(x), tiling.tokens), num_panels, tiling.num_splits)](
@@ -60,7 +64,7 @@ class ScaledLinear:
         )
         return partials
 
-    def dequantize(self, rows: range, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, rows: range, dtype: torch.dtype, scales_rows: bool = True) -> Tensor:
         """[rows, inputs in the stored order]. The rows start at a whole panel."""
         values = self.weights.values
         dense = values.new_empty(len(rows), self.weights.num_inputs, dtype=dtype)
@@ -70,27 +74,35 @@ class ScaledLinear:
             *self._arguments(),
             dense,
             rows.start // TILE,
+            scales_rows,
             **scaled_constants(self.weights),
             launch_pdl=is_hopper(),
         )
         return dense
+
+    def operands(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        scales = self.weights.row_scales
+        for rows in self._slices():
+            yield self.dequantize(rows, dtype, False), scales[rows.start : rows.stop]
 
     def _arguments(self) -> tuple[Any, ...]:
         weights = self.weights
         tensors = weights.values, weights.scales, weights.zero_points, weights.row_scales
         return *tensors, *weights.values.shape, weights.num_inputs
 
-    def _through_cublas(self, x: Tensor) -> Tensor:
-        """In slices of equal size, since cuBLAS would be slow on a narrow remainder."""
-        rows = range(len(self.weights.values))
-        num_panels = triton.cdiv(len(rows), TILE)
-        most_panels = max(MAX_SCRATCH_BYTES // (2 * TILE * x.shape[1]), 1)
-        if num_panels <= most_panels:
-            return functional.linear(x, self.dequantize(rows, x.dtype), self._bias)
+    def _slices(self) -> list[range]:
+        """Of equal size, since cuBLAS would be slow on a narrow remainder."""
+        rows, num_panels = range(self.num_outputs), triton.cdiv(self.num_outputs, TILE)
+        most_panels = max(MAX_SCRATCH_BYTES // (2 * TILE * self.weights.num_inputs), 1)
         step = TILE * triton.cdiv(num_panels, triton.cdiv(num_panels, most_panels))
-        output = x.new_empty(len(x), len(rows))
-        for start, own in zip(rows[::step], output.split(step, dim=1), strict=True):
-            torch.mm(x, self.dequantize(rows[start : start + step], x.dtype).T, out=own)
+        return [rows[start : start + step] for start in rows[::step]]
+
+    def _through_cublas(self, x: Tensor) -> Tensor:
+        if len(slices := self._slices()) == 1:
+            return functional.linear(x, self.dequantize(slices[0], x.dtype), self._bias)
+        output = x.new_empty(len(x), self.num_outputs)
+        for rows in slices:
+            torch.mm(x, self.dequantize(rows, x.dtype).T, out=output[:, rows.start : rows.stop])
         return output if self._bias is None else output.add_(self._bias)
 
 
@@ -219,6 +231,7 @@ def _dequantize_scaled(
     num_inputs: tl.tensor,
     dense: tl.tensor,
     first_panel: tl.tensor,
+    SCALES_ROWS: tl.constexpr,
     ELEMENT: tl.constexpr,
     SCALE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -241,7 +254,8 @@ def _dequantize_scaled(
         SCALE_TYPE,
         GROUP_SIZE,
     )
-    weights = weights.to(tl.float32) * tl.load(row_scales + rows, is_row, 0.0)
+    if SCALES_ROWS:
+        weights = weights.to(tl.float32) * tl.load(row_scales + rows, is_row, 0.0)
     pdl_wait()
     dense += places.to(tl.int64) * num_inputs + inputs
     store_saturated(dense, weights, is_row & (inputs < num_inputs))
