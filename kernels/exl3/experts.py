@@ -17,13 +17,7 @@ from exserve.kernels.exl3.reference import Exl3Matrix
 from exserve.kernels.exl3.tiles import tensor_core_run
 from exserve.kernels.gemm.matmul import max_program_tokens, program_shared_bytes
 from exserve.kernels.metadata import Activation
-from exserve.kernels.moe.blocks import (
-    MAX_UNSORTED_TOKENS,
-    Blocks,
-    choose_splits,
-    load_block,
-    sort_into_blocks,
-)
+from exserve.kernels.moe.blocks import Blocks, choose_splits, load_block, sort_into_blocks
 from exserve.kernels.moe.interface import Expert, Matrix
 from exserve.kernels.triton_utils import is_hopper, pdl_wait, store_saturated
 
@@ -43,16 +37,18 @@ class Exl3Group:
     def num_splits(self, num_choices: int, num_tokens: int) -> int:
         return self._num_splits(self._down, num_choices, num_tokens)
 
-    def __call__(self, x: Tensor, weights: Tensor, expert_ids: Tensor, parts: Tensor) -> None:
+    def __call__(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, parts: Tensor, is_split: bool
+    ) -> None:
         gate_up, down, ids, num_pairs = self._gate_up, self._down, self._ids, expert_ids.numel()
         # Each block decodes all of its expert's weights, so most experts' pairs should fit one.
         size = max(triton.next_power_of_2(2 * num_pairs // len(ids)), 16)
         blocks = sort_into_blocks(expert_ids, ids, min(size, max_program_tokens()))
         hidden = x.new_empty(
-            self._num_splits(gate_up, *expert_ids.shape),
+            self._num_splits(gate_up, *expert_ids.shape) if is_split else 1,
             num_pairs,
             len(gate_up.suh) // len(ids) * down.num_inputs,
-            dtype=torch.float32 if len(x) <= MAX_UNSORTED_TOKENS else x.dtype,
+            dtype=torch.float32 if is_split else x.dtype,
         )
         rotated = rotate(x.contiguous(), gate_up, None, expert_ids, ids)
         _grouped_gemm(rotated, gate_up, blocks, None, hidden)

@@ -36,12 +36,14 @@ class GroupedExperts:
         dtype: torch.dtype,
         device: torch.device,
         is_compact: bool = False,
+        is_invariant: bool = False,
     ) -> None:
         def group(experts: Sequence[Expert], first_id: int) -> _Group | Exl3Group:
             if any(isinstance(matrix, Exl3Matrix) for each in experts for matrix in each):
                 return Exl3Group(experts, first_id, activation, device)
             return _Group(experts, first_id, activation, dtype, device, is_compact)
 
+        self._is_invariant = is_invariant
         self._shared = None
         if shared and _kinds(shared) == _kinds(routed[0]):
             routed = [*routed, shared]
@@ -51,11 +53,14 @@ class GroupedExperts:
 
     def __call__(self, x: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
         num_routed = len(expert_ids) - bool(self._shared)
-        num_parts = num_routed * self._routed.num_splits(num_routed, len(x))
+        is_split = len(x) <= MAX_UNSORTED_TOKENS and not self._is_invariant
+        num_parts = num_routed * (self._routed.num_splits(num_routed, len(x)) if is_split else 1)
         parts = x.new_empty(num_parts + bool(self._shared), *x.shape)
-        self._routed(x, weights[:num_routed], expert_ids[:num_routed], parts[:num_parts])
+        self._routed(x, weights[:num_routed], expert_ids[:num_routed], parts[:num_parts], is_split)
         if self._shared:
-            self._shared(x, weights[num_routed:], expert_ids[num_routed:], parts[num_parts:])
+            self._shared(
+                x, weights[num_routed:], expert_ids[num_routed:], parts[num_parts:], is_split
+            )
         return parts
 
 
@@ -89,14 +94,16 @@ class _Group:
     def num_splits(self, num_choices: int, num_tokens: int) -> int:
         return _num_splits(self.down, num_choices, num_tokens)
 
-    def __call__(self, x: Tensor, weights: Tensor, expert_ids: Tensor, parts: Tensor) -> None:
+    def __call__(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, parts: Tensor, is_split: bool
+    ) -> None:
         gate_up, num_pairs = self.gate_up, expert_ids.numel()
         blocks = sort_into_blocks(expert_ids, self._ids, _block_size(gate_up, num_pairs))
         hidden = x.new_empty(
-            _num_splits(gate_up, *expert_ids.shape),
+            _num_splits(gate_up, *expert_ids.shape) if is_split else 1,
             num_pairs,
             gate_up.num_sides * gate_up.num_outputs,
-            dtype=torch.float32 if len(x) <= MAX_UNSORTED_TOKENS else x.dtype,
+            dtype=torch.float32 if is_split else x.dtype,
         )
         grouped_gemm(_in_order(x, gate_up, blocks), gate_up, blocks, None, hidden)
         activated = x.new_empty(1, num_pairs, self.down.num_inputs)

@@ -16,11 +16,14 @@ _TAKEN = tl.constexpr(-(2**31) + 1)
 """The lowest key. Experts in a group that lost come next, and then every score."""
 
 
-def route(x: Tensor, router: Router, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, router: Router, slot_mapping: Tensor, is_invariant: bool = False
+) -> tuple[Tensor, Tensor]:
     routing, (num_tokens, hidden_size), num_logits = router.routing, x.shape, len(router.weight)
-    tokens, outputs, inputs = (16, 32, 256) if num_tokens <= MAX_FEW_TOKENS else (64, 64, 64)
+    tiled_for = 1 if is_invariant else num_tokens
+    tokens, outputs, inputs = (16, 32, 256) if tiled_for <= MAX_FEW_TOKENS else (64, 64, 64)
     grid = triton.cdiv(num_logits, outputs), triton.cdiv(num_tokens, tokens)
-    num_splits = max(2 * num_multiprocessors() // (grid[0] * grid[1]), 1)
+    num_splits = max(2 * num_multiprocessors() // (grid[0] * triton.cdiv(tiled_for, tokens)), 1)
     num_splits = min(num_splits, MAX_SPLIT_K, triton.cdiv(hidden_size, inputs))
     logits = x.new_empty(num_splits, num_tokens, num_logits, dtype=torch.float32)
     _router_logits[(*grid, num_splits)](
