@@ -14,6 +14,8 @@ MAX_DEFAULT_SLOTS = 8
 MIN_DEFAULT_RANK = 16
 RANK_MULTIPLE = 8
 """Tensor cores want rows of whole 16 bytes."""
+RANK_STEP = 16
+"""What a tensor core sums at once. Slots that start at multiples of it all give the same bits."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class LoraLimits:
         limits = cls(num_slots, ranks)
         for adapter in adapters:
             limits.check(adapter)
+        if config.deterministic:
+            return cls(num_slots, {name: rank + -rank % RANK_STEP for name, rank in ranks.items()})
         return limits
 
     def check(self, adapter: LoraAdapter) -> None:
