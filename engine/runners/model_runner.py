@@ -138,8 +138,15 @@ class ModelRunner:
         if samples:
             if self._sampler_graph:
                 self._wait()  # It would overwrite the last step's tokens, if those are unread.
-            kernel, out = self._model.backend.sample, self._inputs.sampled_ids
-            pending = PendingSamples(self._logits, samples, kernel, out, self._sampler_graph)
+            backend, out = self._model.backend, self._inputs.sampled_ids
+            pending = PendingSamples(
+                self._logits,
+                samples,
+                backend.sample,
+                out,
+                self._sampler_graph,
+                backend.is_deterministic,
+            )
         # `wait` must not hold the runner, whose memory would then be freed only by a collection.
         wait_for_device, host_cache = mark(self._device), self._host_cache
 
@@ -187,8 +194,9 @@ class ModelRunner:
         token_ids = upload(np.array(row.prompt_logprob_ids), self._device)
         adapter = token_ids.new_full((1,), row.adapter) if row.adapter else None
         pieces = (part.split(MAX_LOGPROB_ROWS) for part in (hidden[: len(token_ids)], token_ids))
+        is_invariant = self._model.backend.is_deterministic
         return [
-            PendingLogprobs(self._head(states, adapter), ids, row.num_top_logprobs)
+            PendingLogprobs(self._head(states, adapter), ids, row.num_top_logprobs, is_invariant)
             for states, ids in zip(*pieces, strict=True)
         ]
 

@@ -51,6 +51,17 @@ def apply_filters(logits: Tensor, samplings: Mapping[int, SamplingParams]) -> No
                 logits[index] = apply(logits[index], its_samplings)
 
 
+def apply_filters_alone(logits: Tensor, samplings: Mapping[int, SamplingParams]) -> None:
+    """The same, but batch-invariant: torch orders its sums by the number of rows.
+
+    Each row is taken twice, since on a GPU the running sum of a lone row varies from run to run.
+    """
+    for row, sampling in samplings.items():
+        pair = logits[row].repeat(2, 1)
+        apply_filters(pair, {0: sampling, 1: sampling})
+        logits[row] = pair[0]
+
+
 def temperature(logits: Tensor, samplings: Sequence[SamplingParams]) -> Tensor:
     return _divide(logits, _column((s.temperature for s in samplings), logits))
 

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from exserve.engine.runners.base import SamplerOutput, SamplingMetadata
 from exserve.engine.runners.cuda_graphs import GraphPool
 from exserve.engine.runners.transfer import download, upload
-from exserve.engine.sampling.filters import apply_filters, rows_to_filter
+from exserve.engine.sampling.filters import apply_filters, apply_filters_alone, rows_to_filter
 from exserve.engine.sampling.params import MIN_TEMPERATURE, SamplingParams
 from exserve.engine.sampling.penalties import process_logits
 from exserve.engine.types import TokenLogprobs
@@ -71,6 +72,7 @@ class PendingSamples:
         kernel: Kernel,
         out: Tensor | None = None,
         graph: SamplerGraph | None = None,
+        is_invariant: bool = False,
     ) -> None:
         """The tokens also go to the start of `out`. `graph` is over these logits and `out`."""
         self._count = count = len(metadata)
@@ -79,9 +81,10 @@ class PendingSamples:
         logits = _select(logits, [request.row for request in metadata])
         samplings, keys = [request.sampling for request in metadata], _noise_keys(metadata)
         filtered = rows_to_filter(samplings, keys)
-        processed = process_logits(logits, metadata, copy=bool(filtered))
+        # The kernel orders its sums by the logits' dtype, which one row's penalty would change.
+        processed = process_logits(logits, metadata, copy=is_invariant or bool(filtered))
         if filtered:
-            apply_filters(processed, filtered)
+            (apply_filters_alone if is_invariant else apply_filters)(processed, filtered)
             for index, sampling in filtered.items():
                 samplings[index] = _GREEDY if sampling.is_greedy else _PLAIN
         settings = kernel_settings(samplings)
@@ -102,7 +105,10 @@ class PendingSamples:
         self._logprobs = None
         if rows := list(self._nums_top):
             self._logprobs = PendingLogprobs(
-                _select(logits, rows), _select(self._token_ids, rows), max(self._nums_top.values())
+                _select(logits, rows),
+                _select(self._token_ids, rows),
+                max(self._nums_top.values()),
+                is_invariant,
             )
 
     @property
@@ -122,11 +128,17 @@ class PendingSamples:
 class PendingLogprobs:
     """The logprobs of given tokens and of the likeliest ones, to be read after the same wait."""
 
-    def __init__(self, logits: Tensor, token_ids: Tensor, num_top: int) -> None:
+    def __init__(
+        self, logits: Tensor, token_ids: Tensor, num_top: int, is_invariant: bool = False
+    ) -> None:
+        num_top = min(num_top, vocab_size := logits.shape[1])
+        if is_invariant:  # On a GPU, torch orders a row's sum by how the row is aligned.
+            logits = functional.pad(logits, (0, -vocab_size % 16), value=-torch.inf)
         logprobs = logits.float().log_softmax(-1).nan_to_num_(LOWEST_LOGPROB, None, LOWEST_LOGPROB)
-        top = logprobs.topk(min(num_top, logits.shape[1]))
+        ranked = _without_ties(logprobs[:, :vocab_size]) if is_invariant and num_top else logprobs
+        top = ranked.topk(num_top).indices
         chosen = logprobs.gather(1, token_ids.long().clamp(min=0)[:, None])[:, 0]
-        self._tensors = [download(tensor) for tensor in (chosen, top.indices, top.values)]
+        self._tensors = [download(tensor) for tensor in (chosen, top, logprobs.gather(1, top))]
 
     def read(self, nums_top: Iterable[int] | None = None) -> list[TokenLogprobs]:
         """Each row's logprobs; with `nums_top`, each with no more alternatives than its number."""
@@ -138,6 +150,15 @@ class PendingLogprobs:
                 chosen, top_ids, top_logprobs, counts, strict=True
             )
         ]
+
+
+def _without_ties(logprobs: Tensor) -> Tensor:
+    """int64 in the same order, where of equal logprobs the lowest id is the greatest.
+
+    Which of them `topk` takes depends on the number of rows, and on how many it is asked for.
+    """
+    ids = torch.arange(logprobs.shape[1], device=logprobs.device)
+    return logprobs.abs().view(torch.int32).long().mul_(-(2**32)).sub_(ids)
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:
