@@ -13,6 +13,8 @@ from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.core import EngineCore
 from exserve.engine.encoder_core import EncoderCore
+from exserve.engine.layers.mla import MLAConfig
+from exserve.engine.models.architecture import DecoderConfig
 from exserve.engine.models.base import Model
 from exserve.engine.models.decoder import Decoder
 from exserve.engine.models.draft_heads import Eagle3Config
@@ -40,7 +42,7 @@ from exserve.engine.stopwatch import startup
 from exserve.engine.vision.base import NoVisionError, Vision, open_vision
 from exserve.engine.vision.encoder_cache import EncoderCache
 from exserve.errors import ModelLoadError
-from exserve.kernels.backend import Backend, select_backend, with_compact_weights
+from exserve.kernels.backend import Backend, select_backend, with_compact_weights, with_invariance
 
 logger = logging.getLogger(__name__)
 
@@ -194,6 +196,8 @@ def choose_runner(checkpoint: Checkpoint, config: ModelConfig, on_cpu: bool) -> 
     is_native = checkpoint.architecture.decoder is not None
     if config.runner == "native" and not is_native:
         raise ModelLoadError("The native runner lacks this architecture: set runner to auto")
+    if config.deterministic:
+        check_deterministic(checkpoint.architecture.decoder)
     if needs_exllamav2(checkpoint, config, on_cpu):
         return "exllamav2"
     if is_native and config.runner != "transformers":
@@ -204,6 +208,15 @@ def choose_runner(checkpoint: Checkpoint, config: ModelConfig, on_cpu: bool) -> 
             "the weights, and leave adapters out"
         )
     return "transformers"
+
+
+def check_deterministic(decoder: DecoderConfig | None) -> None:
+    if decoder is None:
+        raise ModelLoadError(
+            "deterministic needs the native runner, which lacks this architecture; leave it out"
+        )
+    if any(isinstance(block.module, MLAConfig) for block in decoder.blocks):
+        raise ModelLoadError("deterministic does not support latent attention; leave it out")
 
 
 def load_transformers_model(checkpoint: Checkpoint, config: ModelConfig) -> Model:
@@ -273,6 +286,7 @@ def draft_config(
         "host_cache": None,
         "quantize": None,
         "activation_bits": None if config.activation_bits == 8 else config.activation_bits,
+        "deterministic": False,
     }
     return config.model_copy(update=changes)
 
@@ -313,4 +327,8 @@ def choose_backend(
             format_.check_settings(config, str(dtype).removeprefix("torch."))
     bits = choose_activation_bits(checkpoint.weights.formats, config, capability)
     backend = select_backend(config, device, dtype, checkpoint.weights.is_quantized)
-    return replace(backend, activation_bits=bits)
+    if not config.deterministic:
+        return replace(backend, activation_bits=bits)
+    if device.type != "cpu" and dtype == torch.float32:
+        raise ModelLoadError("deterministic needs a 16-bit dtype on a GPU; set dtype to auto")
+    return with_invariance(backend)

@@ -13,7 +13,10 @@ from exserve.config import ModelConfig
 from exserve.errors import ModelLoadError
 from exserve.kernels import reference
 from exserve.kernels.bidirectional import AttendBlock, attend_block
+from exserve.kernels.invariant import cpu
 from exserve.kernels.kv_quant import reference as cache_reference
+from exserve.kernels.linear import InvariantWrapper
+from exserve.kernels.linear_attention import reference as recurrent_reference
 from exserve.kernels.metadata import (
     Activation,
     AttentionMetadata,
@@ -23,7 +26,7 @@ from exserve.kernels.metadata import (
     RMSNorm,
 )
 from exserve.kernels.moe import reference as moe_reference
-from exserve.kernels.moe.interface import MakeExperts, Router
+from exserve.kernels.moe.interface import Experts, MakeExperts, Router
 
 AddLora = Callable[[Tensor, Tensor, LoraStack, Tensor], None]
 
@@ -73,6 +76,7 @@ class Backend:
     attend_latent: Callable[[Tensor, Tensor, AttentionMetadata, AttentionParams, int], Tensor] = (
         reference.attend_latent
     )
+    linear_attention: Callable[..., Tensor] = recurrent_reference.linear_attention
     route: Callable[[Tensor, Router, Tensor], tuple[Tensor, Tensor]] = moe_reference.route
     experts: MakeExperts = moe_reference.Experts
     shift_states: Callable[[Tensor, AttentionMetadata, Tensor], Tensor] = reference.shift_states
@@ -89,6 +93,8 @@ class Backend:
     """At 8, a quantized format makes `Linear`s that multiply in FP8."""
     is_deterministic: bool = False
     """Every operation is batch-invariant: a token's result does not depend on the other tokens."""
+    invariant_linear: InvariantWrapper | None = None
+    """If it is deterministic, every `Linear` goes through this."""
     page_size: int = 16
     is_async: bool = False
     """No operation waits for the device, so steps can overlap and decodes can be captured."""
@@ -164,13 +170,44 @@ def with_invariant_attention(kernels: Backend) -> Backend:
 def with_compact_weights(kernels: Backend) -> Backend:
     if kernels.matmul_name != "triton":
         return kernels
-    from exserve.kernels.moe.experts import GroupedExperts
+    experts: Callable[..., Experts] = kernels.experts
+    return replace(kernels, is_compact=True, experts=partial(experts, is_compact=True))
 
-    return replace(kernels, is_compact=True, experts=partial(GroupedExperts, is_compact=True))
+
+def with_invariance(kernels: Backend) -> Backend:
+    """Make all but attention batch-invariant."""
+    kernels = replace(kernels, is_deterministic=True)
+    if not kernels.is_async:
+        return replace(
+            kernels,
+            invariant_linear=cpu.BlockedLinear,
+            act_and_mul=cpu.act_and_mul,
+            rope_and_cache=partial(cpu.rope_and_cache, kernels.rope_and_cache),
+            gate_output=cpu.gate_output,
+            linear_attention=cpu.linear_attention,
+            route=cpu.route,
+            experts=partial(
+                moe_reference.Experts, invariant_linear=cpu.BlockedLinear, activate=cpu.act_and_mul
+            ),
+            add_lora=cpu.add_lora,
+            soft_cap=cpu.soft_cap,
+        )
+    from exserve.kernels.invariant.linear import invariant_linear
+    from exserve.kernels.moe.experts import GroupedExperts
+    from exserve.kernels.moe.router import route
+
+    return replace(
+        kernels,
+        invariant_linear=invariant_linear,
+        linear_attention=partial(kernels.linear_attention, is_invariant=True),
+        route=partial(route, is_invariant=True),
+        experts=partial(GroupedExperts, is_invariant=True),
+    )
 
 
 def triton_backend() -> Backend:
     from exserve.kernels import activation, attention, lora, norm, rope, sampling, shift
+    from exserve.kernels.linear_attention.fused import linear_attention
     from exserve.kernels.moe.experts import GroupedExperts
     from exserve.kernels.moe.router import route
 
@@ -184,6 +221,7 @@ def triton_backend() -> Backend:
         gate_output=norm.gate_output,
         rope_and_cache_latent=rope.rope_and_cache_latent,
         attend_latent=attention.attend_latent,
+        linear_attention=linear_attention,
         route=route,
         experts=GroupedExperts,
         add_lora=lora.add_lora,

@@ -36,6 +36,10 @@ class Linear(Protocol):
         """[splits, tokens, outputs], which add up to the result. Several splits are in fp32."""
 
 
+InvariantWrapper = Callable[[Linear, Tensor | None], Linear]
+"""From a `Linear` without a bias, and its bias, to one that is batch-invariant."""
+
+
 @runtime_checkable
 class ActivatingLinear(Protocol):
     """A `Linear` that has a launch of its own for its inputs, and can do an activation in it."""
@@ -64,18 +68,18 @@ class DenseLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         """weight: [outputs, inputs]."""
-        self._weight = weight
+        self.weight = weight
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)[None]
+        return functional.linear(x, self.weight, self._bias)[None]
 
 
 class OneDnnLinear(DenseLinear):
     """For the CPU. BLAS would copy the matrix into blocks for every GEMM of several tokens."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = _ONEDNN._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        output: Tensor = _ONEDNN._linear_pointwise(x, self.weight, self._bias, "none", [], "")
         return output[None]
 
 
@@ -99,6 +103,9 @@ class UnfusedLinear:
 
     def map(self, change: Callable[[Linear], Linear]) -> "UnfusedLinear":
         return UnfusedLinear([change(each) for each in self._linears], self._bias, self._reorder)
+
+    def with_each(self, change: Callable[[Linear], Linear], bias: Tensor | None) -> Linear:
+        return UnfusedLinear([change(each) for each in self._linears], bias, self._reorder)
 
 
 def dense_linear(weights: Sequence[Tensor], bias: Tensor | None) -> Linear:

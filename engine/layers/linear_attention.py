@@ -142,15 +142,11 @@ class LinearAttention:
     """The gates want the input as it is, so it reorders for its projection itself."""
 
     def __init__(self, config: LinearAttentionConfig, loader: Loader) -> None:
+        from exserve.kernels.linear import tied_linear
         from exserve.kernels.linear_attention import reference
 
         self._backend, self._dtype = loader.backend, loader.dtype
         self._params = config.per_rank(loader.group.size).params
-        self._mix = reference.linear_attention
-        if loader.backend.is_async:
-            from exserve.kernels.linear_attention.fused import linear_attention
-
-            self._mix = linear_attention
         tensors = {name: loader.floats(each) for name, each in config.tensors.items()}
         self._weights = reference.LinearAttentionWeights.of(tensors, self._params)
 
@@ -163,6 +159,9 @@ class LinearAttention:
             else:
                 heads = projection.output_heads + gates.output_heads
                 projection = replace(projection, modules=modules, widths=widths, output_heads=heads)
+        self._gate_linear = None
+        if self._gate_weight is not None and (wrap := loader.backend.invariant_linear):
+            self._gate_linear = wrap(tied_linear(self._gate_weight), None)
         self._projection, self._output = loader.linear(projection), loader.linear(config.output)
         self._input_order = _unless_identity(self._projection.order, config.hidden_size)
         self._output_order = _unless_identity(self._output.order, self._params.value_width)
@@ -170,7 +169,7 @@ class LinearAttention:
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: LayerCache | None) -> Tensor:
         assert cache is not None
         projected = self._projection(self._backend.reorder(x, self._input_order), batch.adapters)
-        x = self._mix(
+        x = self._backend.linear_attention(
             projected,
             self._gates(x, projected, batch.adapters),
             self._weights,
@@ -187,10 +186,10 @@ class LinearAttention:
     ) -> Tensor | GateProjection:
         if self._gate_weight is None:
             return projected[..., self._params.projected_width :]
-        deferred = GateProjection(x, self._gate_weight)
+        gates = self._gate_linear(x) if self._gate_linear else GateProjection(x, self._gate_weight)
         if adapters is None or self._gate_loras is None:
-            return deferred
-        gates = deferred()
+            return gates
+        gates = gates() if isinstance(gates, GateProjection) else gates
         self._backend.add_lora(gates[0], x, self._gate_loras, adapters)
         return gates
 

@@ -18,7 +18,7 @@ from exserve.engine.layers.base import ExpertsConfig, LinearConfig, NormConfig, 
 from exserve.engine.layers.lora import LoraLinear, LoraStacks
 from exserve.engine.layers.rope import Rope
 from exserve.engine.parallel.collectives import ALONE, Group
-from exserve.engine.quantization.base import QuantizedEmbedding
+from exserve.engine.quantization.base import QuantizedEmbedding, WeightFormat
 from exserve.engine.runners.transfer import map_to_device
 from exserve.kernels import reference
 from exserve.kernels.backend import Backend
@@ -120,9 +120,10 @@ class Loader:
         return self.linear(gate_up, outputs), second
 
     def head(self, config: LinearConfig, embedding: Tensor | QuantizedEmbedding) -> LoraLinear:
-        """Its adapters run in plain torch, since a scored prompt names one for all its tokens."""
+        """Its adapters run in plain torch, which needs no warm-up, unless it is deterministic."""
         linear = self.with_16_bit_activations()._head_linear(config, embedding)
-        return LoraLinear(linear, self._loras.stack(config, linear.order, None), reference.add_lora)
+        add_lora = self.backend.add_lora if self.backend.is_deterministic else reference.add_lora
+        return LoraLinear(linear, self._loras.stack(config, linear.order, None), add_lora)
 
     def experts(self, config: ExpertsConfig) -> list[Expert]:
         """They stay on the host, from where the backend uploads and packs them."""
@@ -175,7 +176,8 @@ class Loader:
     def _head_linear(self, config: LinearConfig, embedding: Tensor | QuantizedEmbedding) -> Linear:
         if config.modules[0] in self.weights.modules:
             return self._linear(config, None)
-        return tied_linear(embedding if isinstance(embedding, Tensor) else embedding.decode())
+        linear = tied_linear(embedding if isinstance(embedding, Tensor) else embedding.decode())
+        return wrap(linear, None) if (wrap := self.backend.invariant_linear) else linear
 
     def _unstack(self, config: TensorConfig, is_transposed: bool, *sides: slice) -> list[list[Any]]:
         """For each of these slices of the outputs, every expert's matrix or bias."""
@@ -238,6 +240,13 @@ class Loader:
             if config.has_bias:
                 biases.append(self._read_bias(module, matrices[-1], own))
         bias = torch.cat(biases) if biases else None
+        if wrap := self.backend.invariant_linear:
+            return wrap(self._fuse(formats, matrices, None), bias)
+        return self._fuse(formats, matrices, bias)
+
+    def _fuse(
+        self, formats: Sequence[WeightFormat[Any]], matrices: Sequence[Any], bias: Tensor | None
+    ) -> Linear:
         if len({each.name if each.is_quantized else None for each in formats}) == 1:
             return formats[0].make_linear(matrices, bias, self.backend, self.dtype)
         linears = [

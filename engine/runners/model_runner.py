@@ -192,12 +192,19 @@ class ModelRunner:
 
     def _score_prompt(self, row: ScheduledRequest, hidden: Tensor) -> list[PendingLogprobs]:
         token_ids = upload(np.array(row.prompt_logprob_ids), self._device)
-        adapter = token_ids.new_full((1,), row.adapter) if row.adapter else None
-        pieces = (part.split(MAX_LOGPROB_ROWS) for part in (hidden[: len(token_ids)], token_ids))
+        adapters = torch.full_like(token_ids, row.adapter, dtype=torch.int32)
+        parts = hidden[: len(token_ids)], adapters, token_ids
         is_invariant = self._model.backend.is_deterministic
         return [
-            PendingLogprobs(self._head(states, adapter), ids, row.num_top_logprobs, is_invariant)
-            for states, ids in zip(*pieces, strict=True)
+            PendingLogprobs(
+                self._head(states, own if row.adapter else None),
+                ids,
+                row.num_top_logprobs,
+                is_invariant,
+            )
+            for states, own, ids in zip(
+                *(each.split(MAX_LOGPROB_ROWS) for each in parts), strict=True
+            )
         ]
 
 

@@ -333,6 +333,24 @@ class ModelConfig(ModelScaling):
         return self
 
     @model_validator(mode="after")
+    def _check_deterministic(self) -> Self:
+        conflicts = {
+            "tensor_parallel": self.tensor_parallel > 1,
+            "gpus_per_replica": self.gpus_per_replica > 1,
+            "runner": self.runner not in ("auto", "native"),
+            "matmul": self.matmul == "exllamav2",
+            "attention": self.attention == "flash-attn",
+            "activation_bits": self.activation_bits == 8,
+        }
+        for name, conflicts_with_it in conflicts.items():
+            if self.deterministic and conflicts_with_it:
+                raise ValueError(
+                    f"{name} is {getattr(self, name)}, whose results depend on the batch; "
+                    f"remove {name} or deterministic"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_cache(self) -> Self:
         if self.cache_bits and self.attention == "flash-attn":
             raise ValueError(

@@ -2,6 +2,8 @@
 
 A program holds one head's matrix in registers, so it is read once and written at most once. It goes
 on through the draft tokens that follow its row, and their own programs do nothing.
+
+To be batch-invariant it takes the longer rows too, a token at a time, and leaves no update pending.
 """
 
 import triton
@@ -40,13 +42,14 @@ def decode(
     params: LinearAttentionParams,
     output: Tensor,
     applies_norm: bool,
+    takes_all_rows: bool = False,
 ) -> None:
     gate_weight, num_inputs = None, 0
     if isinstance(gates, GateProjection):
         x, gate_weight = gates
         gates, num_inputs = x[None], x.shape[1]
     keys, values = block_size(params.key_size), block_size(params.value_size)
-    _recurrent[(params.num_heads, batch.num_decodes)](
+    _recurrent[(params.num_heads, len(batch.seq_lens) if takes_all_rows else batch.num_decodes)](
         projected,
         len(projected),
         projected.stride(0),
@@ -71,6 +74,7 @@ def decode(
         values,
         block_size(params.head_channels + params.value_size),
         block_size(params.max_pending * params.pending_size),
+        takes_all_rows,
         launch_pdl=is_hopper(),
         num_warps=max(keys * values // CELLS_PER_WARP, 4),
         maxnreg=128 if keys * values <= 2 * CELLS_PER_WARP else None,
@@ -107,6 +111,7 @@ def _recurrent(
     VALUES: tl.constexpr,
     CHANNELS: tl.constexpr,
     PENDING: tl.constexpr,
+    ALL_ROWS: tl.constexpr,
 ) -> None:
     """With `gate_weight`, `gates` holds the inputs of that matrix and not its outputs."""
     head, first = tl.program_id(0), tl.program_id(1)
@@ -118,7 +123,12 @@ def _recurrent(
     is_draft = tl.load(page_table + 4 * rows, is_row, 0) < 0
     is_own = (counts == 1) & (is_draft == (rows > first))
     end = tl.min(tl.where(is_own, first + MAX_CHAIN, rows), 0)
-    if end == first:
+    start, has_state = first, length > 1
+    if ALL_ROWS:
+        start = tl.load(cu_seqlens_q + first)
+        count = tl.load(cu_seqlens_q + first + 1) - start
+        end, has_state = start + tl.where(count > 1, count, end - first), length > count
+    if end == start:
         pdl_wait()
         return
 
@@ -127,14 +137,14 @@ def _recurrent(
     is_key, is_value, is_conv = keys < P.key_size, values < P.value_size, channels < P.head_channels
     state = head_state(cache, source, page_stride, head, P)
     cells, is_cell = _cells(state, P, KEYS, VALUES)
-    matrix = tl.reshape(tl.load(cells, tl.where(length > 1, is_cell, False), 0.0), KEYS, VALUES)
-    num_pending = tl.load(state + P.counts_start, length > 1, 0.0).to(tl.int32)
+    matrix = tl.reshape(tl.load(cells, tl.where(has_state, is_cell, False), 0.0), KEYS, VALUES)
+    num_pending = tl.load(state + P.counts_start, has_state, 0.0).to(tl.int32)
     places = tl.arange(0, PENDING)
     pending = tl.load(state + P.pending_start + places, places < P.max_pending * P.pending_size)
     history: tl.tuple = ()
     for tap in tl.static_range(tl.constexpr(P.conv_size - 1)):
         inputs = state + P.matrix_size + tap * P.head_channels + channels
-        history += (tl.load(inputs, tl.where(length > 1, is_conv, False), 0.0),)
+        history += (tl.load(inputs, tl.where(has_state, is_conv, False), 0.0),)
     taps: tl.tuple = ()
     columns = conv_columns(head, channels, P)
     for tap in tl.static_range(tl.constexpr(P.conv_size)):
@@ -162,18 +172,25 @@ def _recurrent(
         matrix = _add_outer(matrix, old_key, old_update)
     pdl_wait()
 
-    for row in range(first, end):
+    for token in range(start, end):
+        row, offset, is_last = token, 1, True
+        if ALL_ROWS:
+            row, offset = (
+                tl.where(count > 1, first, token),
+                tl.where(count > 1, token - start + 1, 1),
+            )
+            is_last = offset == count
         is_channel = channels < P.head_channels + P.value_size
-        x = sum_splits(projected + row * WIDTH, is_channel, num_splits, split_stride)
+        x = sum_splits(projected + token * WIDTH, is_channel, num_splits, split_stride)
         if gate_weight is not None:
-            hidden = tl.load(gates + row * GATES_WIDTH + features, is_feature, 0.0).to(tl.float32)
+            hidden = tl.load(gates + token * GATES_WIDTH + features, is_feature, 0.0).to(tl.float32)
             b, dt = tl.sum(hidden * b_weight, 0), tl.sum(hidden * dt_weight, 0)
         else:
-            own = gates + row * GATES_WIDTH + gate
+            own = gates + token * GATES_WIDTH + gate
             b = sum_splits(own, True, num_gate_splits, gate_split_stride)
             dt = sum_splits(own + P.dt_start, True, num_gate_splits, gate_split_stride)
         target, snapshot = tl.load(page_table + 4 * row + 1), tl.load(page_table + 4 * row + 2)
-        has_snapshot = tl.load(page_table + 4 * row + 3) > 0
+        has_snapshot = tl.load(page_table + 4 * row + 3) == offset
 
         total = x * taps[P.conv_size - 1]
         for tap in tl.static_range(tl.constexpr(P.conv_size - 1)):
@@ -194,17 +211,19 @@ def _recurrent(
         else:
             update = dt * v
         matrix = _add_outer(matrix, k, update)
-        tl.debug_barrier()  # The target is usually the source, which every thread must have read.
-        written = head_state(cache, target, page_stride, head, P)
-        _store_history(written, history, P)
-        if (row == first) & (target == source) & (length > 1) & (num_pending < P.max_pending):
-            _store_count(state, num_pending + 1, P)
-            tl.store(state + P.decays_start + num_pending, decay)
-            record = state + P.pending_start + num_pending * P.pending_size
-            tl.store(record + keys, k, is_key)
-            tl.store(record + P.key_size + values, update, is_value)
-        else:
-            _store_matrix(written, matrix, P)
+        if is_last:
+            tl.debug_barrier()  # The target is usually the source, which all must have read.
+            written = head_state(cache, target, page_stride, head, P)
+            _store_history(written, history, P)
+            is_in_place = (row == first) & (target == source) & has_state
+            if not ALL_ROWS and is_in_place & (num_pending < P.max_pending):
+                _store_count(state, num_pending + 1, P)
+                tl.store(state + P.decays_start + num_pending, decay)
+                record = state + P.pending_start + num_pending * P.pending_size
+                tl.store(record + keys, k, is_key)
+                tl.store(record + P.key_size + values, update, is_value)
+            else:
+                _store_matrix(written, matrix, P)
 
         q = _take(activated, 0, keys, is_key)
         mixed = tl.sum(q[:, None] * matrix, 0)
@@ -215,7 +234,7 @@ def _recurrent(
         if norm is not None:
             mixed *= tl.rsqrt(tl.sum(mixed * mixed, 0) / P.value_size + P.eps) * norm_weight
             mixed *= _take(activated, P.head_channels, values, is_value)
-        tl.store(output + row * P.value_width + head * P.value_size + values, mixed, is_value)
+        tl.store(output + token * P.value_width + head * P.value_size + values, mixed, is_value)
         if has_snapshot:
             copy = head_state(cache, snapshot, page_stride, head, P)
             _store_history(copy, history, P)

@@ -29,7 +29,9 @@ def linear_attention(
     params: LinearAttentionParams,
     order: Tensor | None,
     dtype: torch.dtype,
+    is_invariant: bool = False,
 ) -> Tensor:
+    """To be batch-invariant, it runs the recurrent form on every row, and takes summed inputs."""
     num_tokens = projected.shape[1]
     is_few = not batch.num_prefills and num_tokens <= MAX_FUSED_GATE_TOKENS
     if isinstance(gates, GateProjection) and not is_few:
@@ -40,14 +42,15 @@ def linear_attention(
         # but its wider tiles do not fit in shared memory.
         inner = torch.float32 if params.key_size <= 128 else torch.bfloat16
     mixed = projected.new_empty(num_tokens, params.value_width, dtype=inner)
-    is_one_launch = params.is_delta_rule and order is None and not batch.num_prefills
-    if batch.num_prefills:
+    is_chunked = batch.num_prefills > 0 and not is_invariant
+    is_one_launch = params.is_delta_rule and order is None and not is_chunked
+    if is_chunked:
         assert isinstance(gates, Tensor)
         # Each input is read once for each tap, so its partials are summed first.
         projected, gates = (x if len(x) == 1 else x.sum(0, True) for x in (projected, gates))
         prefill(projected[0], gates[0], weights, cache, batch, params, mixed)
-    if batch.num_decodes:
-        decode(projected, gates, weights, cache, batch, params, mixed, is_one_launch)
+    if batch.num_decodes or is_invariant:
+        decode(projected, gates, weights, cache, batch, params, mixed, is_one_launch, is_invariant)
     if is_one_launch:
         return mixed
 

@@ -1,12 +1,12 @@
 """A mixture of experts in plain torch: what the CPU runs, and what the fast kernels must match."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from exserve.kernels.linear import Linear, dense_linear, sum_partials
+from exserve.kernels.linear import InvariantWrapper, Linear, dense_linear, sum_partials
 from exserve.kernels.metadata import PADDING_SLOT, Activation
 from exserve.kernels.moe.interface import NO_EXPERT, Expert, Matrix, Router, shape_of
 from exserve.kernels.reference import act_and_mul
@@ -58,14 +58,19 @@ class Experts:
         activation: Activation,
         dtype: torch.dtype,
         device: torch.device,
+        invariant_linear: InvariantWrapper | None = None,
+        activate: Callable[[Tensor, Activation, torch.dtype], Tensor] = act_and_mul,
     ) -> None:
         def linear(size: int, *pairs: tuple[Matrix | None, Tensor | None]) -> Linear:
             weights = [_decode(m)[:size].to(device, dtype) for m, _ in pairs if m is not None]
             biases = [bias[:size].to(device, dtype) for _, bias in pairs if bias is not None]
             bias = torch.cat(biases) if biases else None
-            return dense_linear([weight.contiguous() for weight in weights], bias)
+            weights = [weight.contiguous() for weight in weights]
+            if invariant_linear:
+                return invariant_linear(dense_linear(weights, None), bias)
+            return dense_linear(weights, bias)
 
-        self._activation = activation
+        self._activate, self._activation = activate, activation
         self._linears = [
             (
                 linear(
@@ -86,7 +91,7 @@ class Experts:
         for expert, own, weight in zip(experts, tokens, weights.split(counts), strict=True):
             if expert != NO_EXPERT:
                 gate_up, down = self._linears[expert]
-                hidden = act_and_mul(gate_up(x[own]), self._activation, x.dtype)
+                hidden = self._activate(gate_up(x[own]), self._activation, x.dtype)
                 total.index_add_(0, own, sum_partials(down(hidden)) * weight)
         return total[None]
 

@@ -8,6 +8,7 @@ from exserve.errors import ConfigError
 SPLIT = {"gpus_per_replica": 2}
 SHARDED = {"tensor_parallel": 2}
 ADAPTED = {"adapters": {"sql": "org/sql"}}
+EXACT = {"deterministic": True}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,12 @@ ADAPTED = {"adapters": {"sql": "org/sql"}}
         ({**SHARDED, "runner": "transformers"}, "does not shard", "runner to auto"),
         ({**SHARDED, "matmul": "exllamav2"}, "takes no shards", "matmul to auto"),
         ({**SHARDED, "ray_actor_options": {"num_gpus": 1}}, "num_gpus is 1", "remove num_gpus"),
+        ({**EXACT, **SHARDED}, "depend on the batch", "remove tensor_parallel or deterministic"),
+        ({**EXACT, **SPLIT}, "depend on the batch", "remove gpus_per_replica"),
+        ({**EXACT, "runner": "transformers"}, "runner is transformers", "remove runner"),
+        ({**EXACT, "matmul": "exllamav2"}, "matmul is exllamav2", "remove matmul"),
+        ({**EXACT, "attention": "flash-attn"}, "attention is flash-attn", "remove attention"),
+        ({**EXACT, "activation_bits": 8}, "activation_bits is 8", "remove activation_bits"),
     ],
 )
 def test_a_conflict_has_a_cause_and_a_cure(settings, cause, cure):

@@ -84,6 +84,21 @@ async def test_an_answer_resumes_from_any_token(service):
         assert rest.echo is None
 
 
+async def test_a_deterministic_answer_fails_over_bit_for_bit(tiny_folder):
+    config = ModelConfig(model=str(tiny_folder), device="cpu", cache_tokens=512, deterministic=True)
+    request = SAMPLED | {"logprobs": 3}
+    first, second = await asyncio.gather(ModelService.start(config), ModelService.start(config))
+    try:
+        whole = await first.generate(request)
+        record = whole.choices[0].record.removesuffix(b"length")
+        point = {"token_ids": whole.token_ids[:11], "record": record}
+        rest = await second.generate(request | {"resume": [point]})
+    finally:
+        await asyncio.gather(first.close(), second.close())
+    assert len(rest.choices[0].logprobs) == 13
+    assert rest.choices[0].logprobs == whole.choices[0].logprobs[11:]
+
+
 async def test_prefixes_are_reused_only_under_the_same_salt(service):
     async def num_cached(salt):
         request = {"prompt": list(range(100, 700)), "max_tokens": 1, "cache_salt": salt}

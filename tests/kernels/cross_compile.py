@@ -23,6 +23,7 @@ from exserve.kernels.gemm import matmul
 from exserve.kernels.gemm.linear import exl2_linear, gptq_linear
 from exserve.kernels.gemm.scaled import scaled_linear
 from exserve.kernels.gptq import GptqMatrix
+from exserve.kernels.invariant import matmul as invariant
 from exserve.kernels.linear_attention.fused import linear_attention
 from exserve.kernels.metadata import AttentionParams, LoraStack, RMSNorm
 from exserve.kernels.moe.interface import Expert, Router
@@ -66,6 +67,7 @@ def launch_the_largest_of_each():
         launch_four_bits(ops)
     if triton.runtime.driver.active.get_current_target().arch >= 89:
         launch_fp8(ops)
+    launch_invariant_gemm()
     launch_row_kernels(ops)
     launch_attention(ops)
 
@@ -89,6 +91,12 @@ def launch_gemms(ops):
     routing = Routing(256, 1, "sigmoid", num_groups=8, top_groups=4, shared_expert="gated")
     x, slots = halves(512, 256), torch.zeros(512, dtype=torch.int32)
     experts(x, *ops.route(x, Router(routing, halves(257, 256)), slots))
+
+
+def launch_invariant_gemm():
+    x, weight = halves(matmul.MAX_FUSED_TOKENS + 1, 256), halves(128, 256)
+    for num_segments in 1, 2:
+        invariant.gemm(x, weight, 1.0, num_segments, halves(1, len(x), 128))
 
 
 def launch_exl3(ops):
