@@ -96,7 +96,7 @@ def shift_states(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Ten
 
 
 def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> None:
-    """Add each token's own adapter to `output`, in place. adapters: [tokens], or one for all."""
+    """Add each token's own adapter to `output`, in place. adapters: int32 [tokens]."""
     ranks = saturate(functional.linear(x, stack.a), x.dtype)
     # Filled and not multiplied: zero times another adapter's NaN would be NaN.
     ranks.masked_fill_(adapters[:, None] != stack.owners, 0)

@@ -84,17 +84,17 @@ async def test_an_answer_resumes_from_any_token(service):
         assert rest.echo is None
 
 
-async def test_a_deterministic_answer_fails_over_bit_for_bit(tiny_folder):
+async def test_a_deterministic_answer_resumes_bit_for_bit(tiny_folder):
+    """Under another salt nothing is cached, as on another replica."""
     config = ModelConfig(model=str(tiny_folder), device="cpu", cache_tokens=512, deterministic=True)
-    request = SAMPLED | {"logprobs": 3}
-    first, second = await asyncio.gather(ModelService.start(config), ModelService.start(config))
+    request, service = SAMPLED | {"logprobs": 3}, await ModelService.start(config)
     try:
-        whole = await first.generate(request)
+        whole = await service.generate(request)
         record = whole.choices[0].record.removesuffix(b"length")
         point = {"token_ids": whole.token_ids[:11], "record": record}
-        rest = await second.generate(request | {"resume": [point]})
+        rest = await service.generate(request | {"resume": [point], "cache_salt": "other"})
     finally:
-        await asyncio.gather(first.close(), second.close())
+        await service.close()
     assert len(rest.choices[0].logprobs) == 13
     assert rest.choices[0].logprobs == whole.choices[0].logprobs[11:]
 
