@@ -101,9 +101,6 @@ class UnfusedLinear:
         output = torch.cat(outputs, dim=1).to(x.dtype)
         return (output if self._bias is None else output + self._bias)[None]
 
-    def map(self, change: Callable[[Linear], Linear]) -> "UnfusedLinear":
-        return UnfusedLinear([change(each) for each in self._linears], self._bias, self._reorder)
-
     def with_each(self, change: Callable[[Linear], Linear], bias: Tensor | None) -> Linear:
         return UnfusedLinear([change(each) for each in self._linears], bias, self._reorder)
 

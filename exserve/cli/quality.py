@@ -99,7 +99,8 @@ def read_text(path: Path, num_characters: int) -> str:
 
 def _plain(config: ModelConfig) -> ModelConfig:
     """The same checkpoint, in the same place, with none of the settings that change numbers."""
-    return ModelConfig.parse(config.model_dump(include={"model", "device", "gpus_per_replica"}))
+    kept = config.model_dump(include={"model", "device", "gpus_per_replica"})
+    return ModelConfig.parse(kept | {"activation_bits": 16})
 
 
 def _open(config: ModelConfig, progress: Progress) -> tuple[Checkpoint, ModelTokenizer]:

@@ -29,7 +29,7 @@ def fp8_linear(linear: Linear, bias: Tensor | None, dtype: torch.dtype) -> Linea
     """The same product, with 8-bit activations. `bias` is the one that `linear` was given."""
     match linear:
         case UnfusedLinear():
-            return linear.map(lambda each: fp8_linear(each, None, dtype))
+            return linear.with_each(lambda each: fp8_linear(each, None, dtype), bias)
         case PackedLinear(matrix=matrix) if suits_fp8(matrix.num_outputs, len(matrix.order)):
             return _Packed(linear, bias, dtype)
         case Exl3Linear(packed=trellis) if suits_fp8(linear.num_outputs, trellis.num_inputs):

@@ -44,10 +44,10 @@ class PackedLinear:
 
     @property
     def num_outputs(self) -> int:
-        return self._matrix.num_outputs
+        return self.matrix.num_outputs
 
     def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
-        return gemm(x, self._matrix, self._bias, tiling)
+        return gemm(x, self.matrix, self._bias, tiling)
 
     def operands(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, float]]:
         for matrix in self._slices:

@@ -60,9 +60,11 @@ def soft_cap(partials: Tensor, cap: float) -> Tensor:
     return _by_token(lambda each: reference.soft_cap(each, cap), partials)
 
 
-def gate_output(attended: Tensor, qkv: Tensor, order: Tensor | None) -> Tensor:
+def gate_output(
+    attended: Tensor, qkv: Tensor, order: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
     tokens = zip(attended.split(1), qkv.split(1, dim=1), strict=True)
-    return torch.cat([reference.gate_output(*token, order) for token in tokens])
+    return torch.cat([reference.gate_output(*token, order, dtype) for token in tokens])
 
 
 def rope_and_cache(
