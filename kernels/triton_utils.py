@@ -1,6 +1,7 @@
 """What the Triton kernels share: facts about the device, and a few inlined helpers."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -39,6 +40,26 @@ def is_hopper() -> bool:
     return not IS_INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
 
 
+def side_by_side(first: Callable[[], object], second: Callable[[], object]) -> None:
+    """Launch both. In a CUDA graph they become two branches, which the device runs at once."""
+    if not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+        first()
+        second()
+        return
+    main, side = torch.cuda.current_stream(), _side_stream()
+    side.wait_stream(main)
+    first()
+    with torch.cuda.stream(side):
+        second()
+    main.wait_stream(side)
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """Streams come from a pool in turn. With this priority, it is never the one that captures."""
+    return torch.cuda.Stream(priority=-1)
+
+
 def row_stride(parts: torch.Tensor) -> int:
     """Of [splits, tokens, columns], which may be a slice of a contiguous tensor's columns."""
     num_splits, num_tokens, _ = parts.shape
@@ -62,6 +83,26 @@ def pdl_launch_next() -> None:
     """Let the next kernel start even before `pdl_wait`. Some program must still call that."""
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, num_bytes: tl.tensor) -> None:
+    """Have Hopper's copy engine bring them into the L2 cache. Both must be at whole 16 bytes."""
+    if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred is_first, is_wanted;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 is_first, $0, 0;
+            setp.gt.and.s32 is_wanted, $2, 0, is_first;
+            @is_wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+            }""",
+            "=&r,l,r",
+            [first, num_bytes],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

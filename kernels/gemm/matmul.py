@@ -34,7 +34,8 @@ MAX_FUSED_TOKENS = 512
 
 NUM_STAGES = {16: 3, 32: 4, 64: 3, 128: 2}
 """The most tiles in flight, by a program's tokens."""
-GPTQ_EXTRA_STAGES = {16: 0, 32: 1, 64: 1, 128: 0}
+EXL2_EXTRA_STAGES = {16: 1, 32: 0, 64: 0, 128: 0}
+GPTQ_EXTRA_STAGES = {16: 1, 32: 1, 64: 1, 128: 0}
 """With room for a third program, some multiprocessors would get three and others one."""
 PROGRAMS_PER_MULTIPROCESSOR = 2
 
@@ -90,7 +91,7 @@ def gemm(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, tiling: Tiling) -
         matrix.run,
         tiling.tokens,
         program_shared_bytes(),
-        GPTQ_EXTRA_STAGES[tiling.tokens] if matrix.has_zero_points else 0,
+        (GPTQ_EXTRA_STAGES if matrix.has_zero_points else EXL2_EXTRA_STAGES)[tiling.tokens],
         launch_pdl=is_hopper(),
     )
     return partials

@@ -25,12 +25,14 @@ from exserve.kernels.linear_attention.common import (
 from exserve.kernels.linear_attention.params import GateProjection, LinearAttentionParams
 from exserve.kernels.linear_attention.reference import LinearAttentionWeights
 from exserve.kernels.metadata import AttentionMetadata
-from exserve.kernels.triton_utils import is_hopper, pdl_wait
+from exserve.kernels.triton_utils import is_hopper, pdl_wait, prefetch
 
 MAX_CHAIN = tl.constexpr(32)
 """The most rows that a token and its draft tokens may take."""
 CELLS_PER_WARP = 4096
 """Half of its registers. More warps would only repeat the work that is not on the matrix."""
+PREFETCH_PROGRAMS = 256
+"""A program asks the L2 cache for the state of the one that starts so many later."""
 
 
 def decode(
@@ -65,6 +67,7 @@ def decode(
         batch.seq_lens,
         batch.page_table,
         output,
+        PREFETCH_PROGRAMS // params.num_heads,
         params,
         projected.stride(1),
         gates.stride(1),
@@ -81,7 +84,7 @@ def decode(
     )
 
 
-@triton.jit(do_not_specialize=["num_splits", "num_gate_splits", "gate_split_stride"])
+@triton.jit(do_not_specialize=["num_splits", "num_gate_splits", "gate_split_stride", "rows_ahead"])
 def _recurrent(
     projected: tl.tensor,
     num_splits: tl.tensor,
@@ -102,6 +105,7 @@ def _recurrent(
     seq_lens: tl.tensor,
     page_table: tl.tensor,
     output: tl.tensor,
+    rows_ahead: tl.tensor,
     P: tl.constexpr,
     WIDTH: tl.constexpr,
     GATES_WIDTH: tl.constexpr,
@@ -139,6 +143,11 @@ def _recurrent(
     cells, is_cell = _cells(state, P, KEYS, VALUES)
     matrix = tl.reshape(tl.load(cells, tl.where(has_state, is_cell, False), 0.0), KEYS, VALUES)
     num_pending = tl.load(state + P.counts_start, has_state, 0.0).to(tl.int32)
+    has_later = (rows_ahead > 0) & (first + rows_ahead < tl.num_programs(1))
+    later = tl.load(page_table + 4 * (first + rows_ahead), has_later, -1)
+    if P.head_state_size % 4 == 0:
+        later_state = head_state(cache, later, page_stride, head, P)
+        prefetch(later_state, tl.where(later >= 0, 4 * P.head_state_size, 0))
     places = tl.arange(0, PENDING)
     pending = tl.load(state + P.pending_start + places, places < P.max_pending * P.pending_size)
     history: tl.tuple = ()

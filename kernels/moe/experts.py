@@ -5,6 +5,7 @@ token's experts writes its own partial sum, and the next norm adds them in a fix
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
@@ -22,11 +23,11 @@ from exserve.kernels.moe.interface import Expert, shape_of
 from exserve.kernels.moe.matmul import grouped_gemm
 from exserve.kernels.moe.stack import Stack, kind_of, stack
 from exserve.kernels.norm import reorder
-from exserve.kernels.triton_utils import is_hopper, pdl_wait, store_saturated
+from exserve.kernels.triton_utils import is_hopper, pdl_wait, side_by_side, store_saturated
 
 
 class GroupedExperts:
-    """A shared expert that is like the routed ones is one more of them. Any other runs after."""
+    """A shared expert that is like the routed ones is one more of them. Any other runs beside."""
 
     def __init__(
         self,
@@ -56,11 +57,13 @@ class GroupedExperts:
         is_split = len(x) <= MAX_UNSORTED_TOKENS and not self._is_invariant
         num_parts = num_routed * (self._routed.num_splits(num_routed, len(x)) if is_split else 1)
         parts = x.new_empty(num_parts + bool(self._shared), *x.shape)
-        self._routed(x, weights[:num_routed], expert_ids[:num_routed], parts[:num_parts], is_split)
+        inputs = weights[:num_routed], expert_ids[:num_routed], parts[:num_parts]
+        routed = partial(self._routed, x, *inputs, is_split)
         if self._shared:
-            self._shared(
-                x, weights[num_routed:], expert_ids[num_routed:], parts[num_parts:], is_split
-            )
+            inputs = weights[num_routed:], expert_ids[num_routed:], parts[num_parts:]
+            side_by_side(routed, partial(self._shared, x, *inputs, is_split))
+        else:
+            routed()
         return parts
 
 
