@@ -21,22 +21,36 @@ from exserve.kernels.triton_utils import (
     store_saturated,
 )
 
-_SPLITS = tl.constexpr(8)
+SPLIT_INPUTS, MAX_SPLITS, STAGES = 512, 32, 3
 """Few ranks cannot fill the device, so the shrink GEMM uses split-K."""
+MAX_PARTIAL_BYTES = 64 * 2**20
 _FEW_TOKENS, _RANKS, _INPUTS = 32, tl.constexpr(64), tl.constexpr(64)
 """A tile this small fits in the shared memory that the layer's GEMM leaves."""
 _PANEL = tl.constexpr(LORA_PANEL)
 
 
 def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> None:
+    num_splits = min(triton.cdiv(stack.a.shape[1], SPLIT_INPUTS), MAX_SPLITS)
+    if len(x) <= MAX_FUSED_TOKENS:
+        _add(output, x, stack, adapters, num_splits, is_short=True)
+        return
+    step = 64 * triton.cdiv(MAX_PARTIAL_BYTES, 64 * 4 * num_splits * len(stack.a))
+    for own, inputs, numbers in zip(
+        *(each.split(step) for each in (output, x, adapters)), strict=True
+    ):
+        _add(own, inputs, stack, numbers, num_splits, is_short=False)
+
+
+def _add(
+    output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor, num_splits: int, is_short: bool
+) -> None:
     num_tokens, (num_ranks, num_inputs), num_outputs = len(x), stack.a.shape, len(stack.b)
-    is_short = num_tokens <= MAX_FUSED_TOKENS
     tokens = _FEW_TOKENS if is_short else 2 * _FEW_TOKENS
-    grid = triton.cdiv(num_tokens, tokens), triton.cdiv(num_ranks, _RANKS.value), _SPLITS.value
+    grid = triton.cdiv(num_tokens, tokens), triton.cdiv(num_ranks, _RANKS.value), num_splits
     if is_short:
-        buffers = _lasting_buffers(MAX_FUSED_TOKENS, num_ranks, x.dtype, x.device)
+        buffers = _lasting_buffers(num_splits, MAX_FUSED_TOKENS, num_ranks, x.dtype, x.device)
     else:
-        buffers = _buffers(num_tokens, num_ranks, x.dtype, x.device)
+        buffers = _buffers(num_splits, num_tokens, num_ranks, x.dtype, x.device)
     _shrink[grid](
         x,
         stack.a,
@@ -48,6 +62,8 @@ def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> N
         num_inputs,
         num_ranks,
         tokens,
+        num_splits,
+        num_stages=STAGES,
         launch_pdl=is_hopper(),
     )
     band = stack.band or num_ranks
@@ -69,12 +85,12 @@ def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> N
 
 
 def _buffers(
-    num_tokens: int, num_ranks: int, dtype: torch.dtype, device: torch.device
+    num_splits: int, num_tokens: int, num_ranks: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The shrink's partial sums, how many of them each tile has, and its result."""
     num_tiles = triton.cdiv(num_tokens, _FEW_TOKENS) * triton.cdiv(num_ranks, _RANKS.value)
     return (
-        torch.empty(_SPLITS.value, num_tokens, num_ranks, dtype=torch.float32, device=device),
+        torch.empty(num_splits, num_tokens, num_ranks, dtype=torch.float32, device=device),
         torch.zeros(num_tiles, dtype=torch.int32, device=device),
         torch.empty(num_tokens, num_ranks, dtype=dtype, device=device),
     )
@@ -98,6 +114,7 @@ def _shrink(
     INPUTS: tl.constexpr,
     RANKS: tl.constexpr,
     TOKENS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     """The last program to finish a tile adds up its splits."""
     tile, split = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.program_id(2)
@@ -110,7 +127,7 @@ def _shrink(
     else:
         pdl_wait()
     total = tl.zeros((_RANKS, TOKENS), tl.float32)
-    for start in tl.range(split * _INPUTS, INPUTS, _SPLITS * _INPUTS, num_stages=3):
+    for start in range(split * _INPUTS, INPUTS, SPLITS * _INPUTS):
         inputs = start + tl.arange(0, _INPUTS)
         rows, columns = inputs[:, None], inputs[None, :]
         weights = tl.load(a + ranks * INPUTS + columns, is_rank & (columns < INPUTS), 0)
@@ -120,10 +137,10 @@ def _shrink(
     places, is_real = tokens * RANKS + ranks, is_token & is_rank
     tl.store(partials + split * num_tokens * RANKS + places, total, is_real & is_own)
     tl.debug_barrier()
-    if tl.atomic_add(counts + tile, 1) == _SPLITS - 1:
+    if tl.atomic_add(counts + tile, 1) == SPLITS - 1:
         tl.store(counts + tile, 0)
         total = tl.zeros_like(total)
-        for other in tl.static_range(_SPLITS):
+        for other in tl.static_range(SPLITS):
             partial = partials + other * num_tokens * RANKS + places
             total += tl.load(partial, is_real & is_own, 0.0, cache_modifier=".cg")
         store_saturated(shrunk + places, total, is_real)

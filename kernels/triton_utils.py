@@ -87,18 +87,20 @@ def pdl_launch_next() -> None:
 
 @triton.jit
 def prefetch(first: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Have Hopper's copy engine bring them into the L2 cache. Both must be at whole 16 bytes."""
+    """Have Hopper's copy engine bring them into the L2 cache. Both are rounded down to 16."""
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             """{
             .reg .pred is_first, is_wanted;
+            .reg .b64 aligned;
+            and.b64 aligned, $1, -16;
             mov.u32 $0, %tid.x;
             setp.eq.u32 is_first, $0, 0;
             setp.gt.and.s32 is_wanted, $2, 0, is_first;
-            @is_wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+            @is_wanted cp.async.bulk.prefetch.L2.global [aligned], $2;
             }""",
             "=&r,l,r",
-            [first, num_bytes],
+            [first, num_bytes & -16],
             tl.int32,
             is_pure=False,
             pack=1,

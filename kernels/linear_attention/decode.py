@@ -145,9 +145,8 @@ def _recurrent(
     num_pending = tl.load(state + P.counts_start, has_state, 0.0).to(tl.int32)
     has_later = (rows_ahead > 0) & (first + rows_ahead < tl.num_programs(1))
     later = tl.load(page_table + 4 * (first + rows_ahead), has_later, -1)
-    if P.head_state_size % 4 == 0:
-        later_state = head_state(cache, later, page_stride, head, P)
-        prefetch(later_state, tl.where(later >= 0, 4 * P.head_state_size, 0))
+    later_state = head_state(cache, later, page_stride, head, P)
+    prefetch(later_state, tl.where(later >= 0, 4 * P.head_state_size, 0))
     places = tl.arange(0, PENDING)
     pending = tl.load(state + P.pending_start + places, places < P.max_pending * P.pending_size)
     history: tl.tuple = ()

@@ -30,7 +30,10 @@ def stack_and_inputs(num_tokens, num_inputs, num_ranks, device):
     ("num_tokens", "num_inputs", "num_ranks"),
     [(1, 128, 8), (19, 2200, 72), (70, 200, 264), (MAX_FUSED_TOKENS + 1, 64, 8)],
 )
-def test_adapters_match_the_reference(num_tokens, num_inputs, num_ranks, dtype, device):
+def test_adapters_match_the_reference(
+    num_tokens, num_inputs, num_ranks, dtype, device, monkeypatch
+):
+    monkeypatch.setattr(lora, "MAX_PARTIAL_BYTES", 8192)
     stack, x, adapters, before = stack_and_inputs(num_tokens, num_inputs, num_ranks, device)
     actual, expected = before.to(dtype, copy=True), before.float()
     lora.add_lora(actual, x, stack, adapters)
