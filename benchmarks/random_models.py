@@ -95,12 +95,6 @@ def _text_in_exl3(model: RandomModel, architecture: str) -> RandomModel:
 
 
 MODELS = {
-    "llama-3-8b-gptq": RandomModel(
-        {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-        | {"quantization_config": _GPTQ, "rope_theta": 500_000.0}
-        | _sizes(128_256, 4096, 14_336, 32, 32, 8, 65_536),
-        partial(_gptq, ("lm_head",)),
-    ),
     "llama-3-70b-exl2": RandomModel(
         {"model_type": "llama"} | _sizes(128_256, 8192, 28_672, 80, 64, 8, 131_072),
         partial(_exl2, Band(3, 14, 64), Band(2, 86, 64)),  # 2.2 bits a weight
@@ -119,19 +113,16 @@ MODELS = {
     "qwen3.5-35b-a3b-exl3": _text_in_exl3(
         _qwen3_5("qwen3_5_moe", "Qwen3_5Moe", ()), "Qwen3_5MoeForCausalLM"
     ),
-    "llama-3-8b-exl3": RandomModel(
-        {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-        | {"quantization_config": _EXL3, "rope_theta": 500_000.0}
-        | _sizes(128_256, 4096, 14_336, 32, 32, 8, 65_536),
-        _exl3,
-    ),
     "qwen3.5-9b-gptq": _qwen3_5("qwen3_5", "Qwen3_5", ("in_proj_a", "in_proj_b")),
 }
 
 
 def _llama_3_8b(format_: str) -> RandomModel:
-    """The same model in each format, with a plain head as most files have."""
-    config = {"model_type": "llama"} | _sizes(128_256, 4096, 14_336, 32, 32, 8, 65_536)
+    """The same model in each format, with a plain head where its files mostly have one."""
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rope_theta": 500_000.0}
+    config |= _sizes(128_256, 4096, 14_336, 32, 32, 8, 65_536)
+    if format_ == "exl3":
+        return RandomModel(config | {"quantization_config": _EXL3}, _exl3)
     if format_ == "plain":
         return RandomModel(config, lambda *_: None)
     if format_ == "gptq":
@@ -143,7 +134,7 @@ def _llama_3_8b(format_: str) -> RandomModel:
     )
 
 
-MODELS |= {f"llama-3-8b-{each}": _llama_3_8b(each) for each in ("plain", "gptq", *FORMATS)}
+MODELS |= {f"llama-3-8b-{each}": _llama_3_8b(each) for each in ("plain", "gptq", "exl3", *FORMATS)}
 
 
 def write_model(name: str, folder: Path, num_layers: int | None = None) -> Path:
