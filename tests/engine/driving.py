@@ -45,7 +45,9 @@ def run(core, *requests):
 
 def open_engine_core(folder, vocab_size=None, ranks=None, **settings):
     checkpoint = Checkpoint.open(folder)
-    config = ModelConfig(model=str(folder), **{"device": "cpu", "cache_tokens": 4096} | settings)
+    # References have 16-bit activations, where an FP8 checkpoint would get 8 on some cards.
+    settings = {"device": "cpu", "cache_tokens": 4096, "activation_bits": 16} | settings
+    config = ModelConfig(model=str(folder), **settings)
     vocabulary = [b""] * (vocab_size or checkpoint.architecture.vocab_size)
     draft = config.speculation and config.speculation.draft_model
     draft = draft and Checkpoint.open(Path(draft))

@@ -150,7 +150,9 @@ def test_a_row_is_sampled_alike_at_any_place_of_any_batch(device):
             SamplingMetadata(i, sampling, [1], 1, num_top_logprobs=count)
             for i, count in enumerate(nums_top)
         ]
-        pending = PendingSamples(row.repeat(len(metadata), 1).to(device), metadata, kernel, True)
+        pending = PendingSamples(
+            row.repeat(len(metadata), 1).to(device), metadata, kernel, is_invariant=True
+        )
         mark(torch.device(device))()
         return pending.read()
 

@@ -75,6 +75,7 @@ def open_adapted(folder, adapter_folders, draft=None, ranks=None, **settings):
     sources = {f"a{index}": str(each) for index, each in enumerate(adapter_folders)}
     adapters = [LoraAdapter.open(name, source, checkpoint) for name, source in sources.items()]
     settings = {"device": "cpu", "cache_tokens": 4096, "max_batch_size": 8} | settings
+    settings.setdefault("activation_bits", 16)  # As in `open_engine_core`.
     config = ModelConfig(model=str(folder), adapters=sources, **settings)
     vocabulary = [b""] * checkpoint.architecture.vocab_size
     draft = draft and Checkpoint.open(draft)
