@@ -1,6 +1,8 @@
 """Short steps as CUDA graphs: one replay in place of hundreds of launches."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -55,12 +57,24 @@ class GraphPool:
             torch.cuda.empty_cache()
             self._is_empty = False
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _without_collections():
             graph.capture_begin(self._handle)
             try:
                 return graph.replay, launch()
             finally:
                 graph.capture_end()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """One could destroy a dropped engine's graphs, which would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CudaGraphs(Generic[_T]):

@@ -145,7 +145,7 @@ class ModelRunner:
                 backend.sample,
                 out,
                 self._sampler_graph,
-                backend.is_deterministic,
+                is_invariant=backend.is_deterministic,
             )
         # `wait` must not hold the runner, whose memory would then be freed only by a collection.
         wait_for_device, host_cache = mark(self._device), self._host_cache

@@ -72,6 +72,7 @@ class PendingSamples:
         kernel: Kernel,
         out: Tensor | None = None,
         graph: SamplerGraph | None = None,
+        *,
         is_invariant: bool = False,
     ) -> None:
         """The tokens also go to the start of `out`. `graph` is over these logits and `out`."""

@@ -9,6 +9,7 @@ has a few scratch pages, which continue its page table.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from exserve.engine.kv_cache.storage import LayerCache
 from exserve.engine.layers.base import ForwardBatch
 from exserve.engine.models.mtp import KEYS_LAYER, STATE_LAYER, DraftingDecoder
 from exserve.engine.runners.base import Runner
+from exserve.engine.runners.cuda_graphs import GraphPool
 from exserve.engine.runners.model_runner import ModelRunner
 from exserve.engine.runners.transfer import download, mark, upload
 from exserve.engine.sampling.params import SamplingParams
@@ -116,7 +118,7 @@ class HeadProposer:
         self._cu_seqlens_q = torch.arange(num_rows + 1, dtype=torch.int32, device=device)
         self._first_outcomes = torch.arange(num_rows, device=device) * (max_tokens + 1)
 
-        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[int, int], tuple[Callable[[], None], Tensor]] = {}
         if self._model.wants_graph(max_rows):
             self._states.pages[limits.num_pages].zero_()
             self._write([_Row(SamplingParams(), 1, 0, (), pages[-1:].tolist(), [limits.num_pages])])
@@ -130,8 +132,8 @@ class HeadProposer:
         self._write([self._row(*run) for run in runs])
         holding = (each for each in self._graphs if each[0] >= len(runs) and each[1] >= num_tokens)
         if shape := min(holding, default=None):
-            graph, drafts = self._graphs[shape]
-            graph.replay()
+            replay, drafts = self._graphs[shape]
+            replay()
         else:
             drafts = self._draft(len(runs), num_tokens)
         token_ids = drafts[: len(runs), :num_tokens].flatten()
@@ -145,12 +147,9 @@ class HeadProposer:
         return wait
 
     def _capture(self, row_sizes: Sequence[int], token_sizes: Sequence[int]) -> None:
-        pool = torch.cuda.graph_pool_handle()
+        pool = GraphPool()
         for shape in sorted(product(row_sizes, token_sizes), reverse=True):
-            self._draft(*shape)  # Compiling cannot be captured.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool):
-                self._graphs[shape] = graph, self._draft(*shape)
+            self._graphs[shape] = pool.capture(partial(self._draft, *shape))
 
     def _row(self, sequence: SequenceState, first_sample: int, draft_ids: tuple[int, ...]) -> _Row:
         position, tables = sequence.num_computed, sequence.page_tables
