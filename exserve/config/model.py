@@ -316,11 +316,6 @@ class ModelConfig(ModelScaling):
                 "activation_bits is 8, but exllamav2 multiplies in 16 bits; "
                 "remove runner, matmul and gpus_per_replica, or remove activation_bits"
             )
-        if self.deterministic:
-            raise ValueError(
-                "activation_bits is 8, which rounds only long steps and so cannot be "
-                "deterministic; remove one of the two"
-            )
         return self
 
     @model_validator(mode="after")

@@ -60,12 +60,12 @@ def test_flags_reach_the_model_and_the_command_that_doctor_suggests(monkeypatch,
     from exserve.cli.doctor import command
     from exserve.cli.main import app
 
-    given, words = [], ["m", "--activation-bits=8", *filter(None, [switch])]
+    given, words = [], ["m", "--activation-bits=16", *filter(None, [switch])]
     monkeypatch.setattr(command, "examine", lambda _, flags, as_json: not given.append(flags))
     app(["doctor", *words], standalone_mode=False)
-    assert given == [Flags(activation_bits="8", deterministic=value)]
+    assert given == [Flags(activation_bits="16", deterministic=value)]
     config = read_one_model("org/m", given[0])
-    assert (config.activation_bits, config.deterministic) == (8, bool(value))
+    assert (config.activation_bits, config.deterministic) == (16, bool(value))
     assert command._serve_command("m", given[0]).split() == ["exserve", "serve", *words]
 
 
