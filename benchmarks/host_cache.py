@@ -22,12 +22,14 @@ from exserve.config import ModelConfig
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.locate import locate
 from exserve.engine.core import EngineCore
-from exserve.engine.loading import load_engine_core
+from exserve.engine.loading import load_model
+from exserve.engine.runners.memory import choose_limits
+from exserve.engine.runners.model_runner import ModelRunner, warm_up
 from exserve.engine.types import EngineCoreRequest
 
 _NEW_TOKENS = 32
 """What a turn adds to its conversation, and the prompt of each other stream."""
-_PAGE_SLACK = 256
+_PAGE_SIZE, _PAGE_SLACK = 64, 256
 
 
 class Conversations:
@@ -35,6 +37,13 @@ class Conversations:
         self._core, self._vocab_size = core, vocab_size
         self._rng, self._ids = random.Random(0), itertools.count()
         self._histories = itertools.cycle([self._tokens(context - _NEW_TOKENS) for _ in range(2)])
+
+    def play_round(self, others: Workload) -> tuple[float, ...]:
+        """The others alone, one conversation's turn alone, and the other's turn beside them."""
+        _, _, undisturbed_s = self.play(others, has_turn=False)
+        alone_s, num_cached, _ = self.play(None)
+        beside_s, _, others_s = self.play(others)
+        return undisturbed_s, num_cached, alone_s, beside_s, others_s
 
     def play(self, others: Workload | None, has_turn: bool = True) -> tuple[float, int, float]:
         """The turn's seconds to a token and its cached tokens, and the others' seconds in all.
@@ -75,31 +84,27 @@ def main() -> None:
     architecture = replace(architecture, context_len=max(architecture.context_len, context + 1))
     checkpoint = replace(checkpoint, architecture=architecture)
     others = Workload(options.streams, _NEW_TOKENS, options.output_len)
-    num_beside = options.streams * (_NEW_TOKENS + options.output_len + _PAGE_SLACK)
+    num_spare = _PAGE_SLACK + options.streams * (_NEW_TOKENS + options.output_len + _PAGE_SIZE)
+    sizes = {"cache_tokens": context + num_spare, "max_batch_size": options.streams + 1}
+    model = load_model(checkpoint, ModelConfig.parse({"model": "m", **sizes}))
 
-    def open_core(host_cache: str | None, num_spare: int) -> Conversations:
-        sizes = {"cache_tokens": context + num_spare, "max_batch_size": options.streams + 1}
+    def open_core(host_cache: str | None) -> Conversations:
         config = ModelConfig.parse({"model": "m", "host_cache": host_cache, **sizes})
-        core = load_engine_core(checkpoint, config, [b""] * architecture.vocab_size)
-        gc.freeze()  # As in the engine process.
+        runner = ModelRunner(model, choose_limits(model, config), architecture.vocab_size)
+        core = EngineCore(lambda: warm_up(runner) if runner.limits.overlaps else runner, ())
         return Conversations(core, context, architecture.vocab_size)
 
-    def measure(
-        chats: Conversations, others: Workload | None, has_turn: bool = True
-    ) -> list[float]:
-        """The first three turns fill the caches."""
-        turns = [chats.play(others, has_turn) for _ in range(3 + options.repeats)]
-        return [statistics.median(each) for each in zip(*turns[3:], strict=True)]
-
+    engines = {"Recomputed": open_core(None), "From the host cache": open_core(options.host_cache)}
+    gc.freeze()  # As in the engine process.
     rows, undisturbed_s = [], 0.0
-    for name, host_cache in ("Recomputed", None), ("From the host cache", options.host_cache):
-        alone_s, num_cached, _ = measure(open_core(host_cache, _PAGE_SLACK), None)
-        chats = open_core(host_cache, num_beside)
-        undisturbed_s = undisturbed_s or measure(chats, others, has_turn=False)[2]
-        beside_s, _, others_s = measure(chats, others)
+    for name, chats in engines.items():
+        # The first round fills the caches.
+        _, *rounds = (chats.play_round(others) for _ in range(1 + options.repeats))
+        undisturbed_s, num_cached, alone_s, beside_s, others_s = map(
+            statistics.median, zip(*rounds, strict=True)
+        )
         figures = [f"{num_cached:,.0f}", f"{1000 * alone_s:,.0f}", f"{1000 * beside_s:,.0f}"]
         rows.append([name, *figures, f"{1 - undisturbed_s / others_s:.1%}"])
-        del chats
     print(heading(options.model or "random 8B", describe_machine()), end="\n\n")
     print(f"The other streams are {others}, and take {undisturbed_s:.2f} s alone.", end="\n\n")
     columns = ["Cached tokens", "First token, alone (ms)", "Beside them (ms)", "They lose"]

@@ -161,6 +161,8 @@ class PagePool:
 
 def _num_shared_tokens(first: bytes, second: bytes) -> int:
     count = (min(len(first), len(second)) - KEY_BYTES) // TOKEN_BYTES
+    if second.startswith(first):
+        return count
     a, b = (np.frombuffer(content, np.int32, count, KEY_BYTES) for content in (first, second))
     differences = np.flatnonzero(a != b)
     return int(differences[0]) if differences.size else count

@@ -2,14 +2,21 @@
 
 Swaps run on a side stream for each direction, beside the steps. An event for each page makes the
 copies behave as if they ran in the order given, and a step waits only for the pages that it uses.
+
+A long context is a thousand copies, and launching them all at once would stall every stream. So
+they are queued, and launched while the host would otherwise be waiting for a step.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any, Protocol
 
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
+
+MIN_LAUNCHES = 2
+"""Of the queue's batches in each step, even if the host has no time to spare."""
 
 
 class Event(Protocol):
@@ -24,7 +31,7 @@ class CopyStream(Protocol):
     def batch_size(self) -> int: ...
 
     def copy(self, copies: Sequence[PageCopy]) -> None:
-        """At most `batch_size` of them."""
+        """At most `batch_size` of them, if it is a side stream."""
 
     def record(self) -> Event: ...
 
@@ -41,37 +48,65 @@ class Swapper:
         self._main, self._to_host, self._to_device = main, to_host, to_device
         self._events: dict[int, Event] = {}
         """By page, of the device or the host, the end of the latest swap from it or to it."""
+        self._queue: deque[tuple[CopyStream, list[PageCopy]]] = deque()
+        self._queued_pages: dict[int, int] = {}
+        """By page, how many batches have been launched once its last queued swap has."""
+        self._num_launched = 0
+        self._earlier_steps: Event | None = None
 
     def launch(self, scheduled: SchedulerOutput) -> None:
-        """Launch the step's copies. Its forward pass may then be launched on the main stream."""
+        """Take the step's copies. Its forward pass may then be launched on the main stream."""
         for stream, run in groupby(scheduled.copies, self._stream_of):
             copies = list(run)
+            if stream is self._main:
+                self._make_ready(_pages_in(copies))
+                stream.copy(copies)
+                continue
             for start in range(0, len(copies), stream.batch_size):
-                self._copy(stream, copies[start : start + stream.batch_size])
-        if self._events:
-            self._wait(self._main, [page for row in scheduled.rows for page in self._pages_of(row)])
+                self._queue.append((stream, batch := copies[start : start + stream.batch_size]))
+                number = self._num_launched + len(self._queue)
+                self._queued_pages |= dict.fromkeys(_pages_in(batch), number)
+        self._launch_until(self._num_launched + MIN_LAUNCHES)
+        if self._events or self._queue:
+            self._make_ready([page for row in scheduled.rows for page in self._pages_of(row)])
+        self._earlier_steps = self._main.record() if self._queue else None
+
+    def launch_while_waiting(self) -> None:
+        """Launch queued swaps until the steps before the latest have ended."""
+        while self._queue and self._earlier_steps and not self._earlier_steps.query():
+            self._launch_until(self._num_launched + 1)
 
     def poll(self) -> list[int]:
         """The device's pages whose swaps have not ended."""
         running = {event for event in set(self._events.values()) if not event.query()}
         self._events = {page: event for page, event in self._events.items() if event in running}
-        return [page for page in self._events if page < self._num_pages]
+        pages = self._events.keys() | self._queued_pages.keys()
+        return [page for page in pages if page < self._num_pages]
 
     def _stream_of(self, copy: PageCopy) -> CopyStream:
         if copy.source >= self._num_pages:
             return self._to_device
         return self._to_host if copy.target >= self._num_pages else self._main
 
-    def _copy(self, stream: CopyStream, copies: list[PageCopy]) -> None:
-        pages = [page for copy in copies for page in copy]
-        self._wait(stream, pages)
-        if stream is self._main:
+    def _make_ready(self, pages: list[int]) -> None:
+        """For the main stream."""
+        queued = self._queued_pages.keys() & pages
+        self._launch_until(max(map(self._queued_pages.__getitem__, queued), default=0))
+        self._wait(self._main, pages)
+
+    def _launch_until(self, num_launched: int) -> None:
+        while self._queue and self._num_launched < num_launched:
+            stream, copies = self._queue.popleft()
+            self._num_launched += 1
+            pages = _pages_in(copies)
+            for page in pages:
+                if self._queued_pages.get(page) == self._num_launched:
+                    del self._queued_pages[page]
+            self._wait(stream, pages)
+            # Earlier steps and copies may still be writing these pages, or reading them.
+            stream.wait(self._main.record())
             stream.copy(copies)
-            return
-        # Earlier steps and copies may still be writing these pages, or reading them.
-        stream.wait(self._main.record())
-        stream.copy(copies)
-        self._events |= dict.fromkeys(pages, stream.record())
+            self._events |= dict.fromkeys(pages, stream.record())
 
     def _wait(self, stream: CopyStream, pages: Iterable[int]) -> None:
         for event in {self._events[page] for page in self._events.keys() & pages}:
@@ -80,3 +115,7 @@ class Swapper:
     def _pages_of(self, row: ScheduledRequest) -> Iterable[int]:
         for (spec, page_size), entries in zip(self._groups, row.page_tables, strict=True):
             yield from spec.pages_in_use(entries, row.start, row.end, page_size)
+
+
+def _pages_in(copies: Sequence[PageCopy]) -> list[int]:
+    return [page for copy in copies for page in copy]

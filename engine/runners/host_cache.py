@@ -37,6 +37,10 @@ class HostCache:
         for swapper in self._swappers:
             swapper.launch(scheduled)
 
+    def launch_while_waiting(self) -> None:
+        for swapper in self._swappers:
+            swapper.launch_while_waiting()
+
     def poll(self) -> list[int]:
         return [page for swapper in self._swappers for page in swapper.poll()]
 

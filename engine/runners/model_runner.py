@@ -152,6 +152,8 @@ class ModelRunner:
 
         @cache
         def wait() -> RunnerOutput:
+            if host_cache:
+                host_cache.launch_while_waiting()
             wait_for_device()
             return RunnerOutput(
                 pending.read() if pending else [],
@@ -224,7 +226,7 @@ def warm_up(runner: Runner) -> Runner:
         return ScheduledRequest(0, 0, [0] * num_tokens, entries)
 
     # The head sees any number of rows, from a batch or from a scored prompt.
-    sizes = (1, 5, 9, 17, 33, 65, 129, 256)
+    sizes = (1, 5, 17, 33, 65, 129, 256)
     steps = [(row_of(1),) * min(size, limits.max_batch_size) for size in sizes]
     prompts = (row_of(min(size, longest)) for size in sizes)
     steps += [(row._replace(prompt_logprob_ids=row.token_ids),) for row in prompts]

@@ -1,5 +1,6 @@
 """A runner without a model, whose tokens depend on every key that it reads from its cache."""
 
+import math
 import random
 import zlib
 from collections import deque
@@ -97,7 +98,7 @@ class FakeRunner:
         self.num_swaps_a_step = lambda: self._rng.choice([0, 0, 1, 5, 100])
         self._cache = [{} for _ in range(limits.num_pages + limits.num_host_pages)]
         self._side_streams = [FakeStream(self._cache, 3) for _ in range(2)]
-        self._swapper = Swapper(limits, MainStream(self._cache, 1), *self._side_streams)
+        self._swapper = Swapper(limits, MainStream(self._cache, math.inf), *self._side_streams)
         self._drawn_ids, self._last_targets = [], {}
         self.adapters, self._slots = set(), [0] * limits.max_loras
 

@@ -9,7 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from exserve.engine.kv_cache.spec import CacheGroup
+from exserve.engine.kv_cache.swapping import MIN_LAUNCHES, Swapper
 from exserve.engine.runners.base import EngineLimits
+from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
 from exserve.engine.types import EngineCoreRequest
 from exserve.errors import ModelLoadError
 from tests.engine.driving import GREEDY, Result, open_engine_core, run
@@ -108,6 +110,30 @@ def test_a_short_prompt_finds_its_pages_swapped_out_already():
     (step,) = runner.steps
     assert step.copies
     assert not {copy.source for copy in step.copies} & set(step.rows[0].page_tables[0])
+
+
+def test_a_long_series_of_swaps_is_launched_only_while_the_host_would_wait():
+    limits, launched = small_runner().limits, []
+
+    class Stream:
+        batch_size, copy, wait = 1, launched.extend, staticmethod(lambda event: None)
+
+        def record(self):
+            return Event()
+
+    class Event:
+        def query(self):
+            return len(launched) >= 7
+
+    swapper = Swapper(limits, Stream(), Stream(), Stream())
+    swaps = tuple(PageCopy(limits.num_pages + page, page) for page in range(20))
+    swapper.launch(SchedulerOutput((), swaps))
+    assert len(launched) == MIN_LAUNCHES
+    swapper.launch_while_waiting()
+    assert len(launched) == 7
+    assert sorted(swapper.poll()) == list(range(7, 20))
+    swapper.launch(SchedulerOutput((ScheduledRequest(0, 0, [0], ([15],)),), ()))
+    assert launched == list(swaps[:16])
 
 
 REAL_CASES = {
