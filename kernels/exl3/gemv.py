@@ -12,9 +12,8 @@ from exserve.kernels.exl3 import layout
 from exserve.kernels.exl3.tiles import UNIT, hash_state, load_stream, quarter_words
 from exserve.kernels.triton_utils import IS_INTERPRETED
 
-MAX_TOKENS = 8
-GROUP = tl.constexpr(4)
-"""The tokens of one `mma`."""
+MAX_TOKENS = 4
+"""What one `mma` takes. With two of them, the fp16 loop is faster."""
 RUN = tl.constexpr(16)
 """As `tensor_core_run`: a thread loads this many bytes at once."""
 _LARGEST = tl.constexpr(127 * 256)
@@ -51,7 +50,6 @@ def accumulate(
     first: tl.tensor,
     last: tl.tensor,
     KIND: tl.constexpr,
-    GROUPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [128, 16 tokens], with its rows in a decoded tile's order.
@@ -63,32 +61,21 @@ def accumulate(
     x = x.to(tl.pointer_type(tl.int32)) + column * num_tiles * 32
     x += threads[:, None] % 4 * 4 + tl.arange(0, 4)[None, :]
     sums += token[:, None] * num_tiles * 2 + tl.arange(0, 2)[None, :]
-    totals: tl.tuple = ()
-    for _ in tl.static_range(4 * GROUPS):
-        totals += (tl.zeros((128,), tl.float32),)
+    is_column, is_token = column // 2 < num_tokens, token[:, None] < num_tokens
+    zero = tl.zeros((128,), tl.float32)
+    totals = zero, zero, zero, zero
     words = start + first * (quarter_words(KIND) * UNIT)
     for tile in tl.range(first, last, num_stages=STAGES):
         stream = load_stream(words, KIND)
         words += quarter_words(KIND) * UNIT
+        inputs = x + tile * 32
+        rings = _words(tl.load(inputs, is_column, 0)), _words(tl.load(inputs + 16, is_column, 0))
+        scale, input_sum = tl.load(sums + tile * 2, is_token, 0.0).split()
+        digits = _multiply_half(stream, rings, KIND, 0) + _multiply_half(stream, rings, KIND, 1)
         new_totals: tl.tuple = ()
-        for group in tl.static_range(GROUPS):
-            inputs = x + (tile + num_tiles * (2 * GROUP * group)) * 32
-            is_column = column // 2 + GROUP * group < num_tokens
-            rings = (
-                _words(tl.load(inputs, is_column, 0)),
-                _words(tl.load(inputs + 16, is_column, 0)),
-            )
-            is_token = (token + GROUP * group < num_tokens)[:, None]
-            own = sums + (tile + num_tiles * (GROUP * group)) * 2
-            scale, input_sum = tl.load(own, is_token, 0.0).split()
-            for half in tl.static_range(2):
-                digits = _multiply_half(stream, rings, KIND, half)
-                for row in tl.static_range(2):
-                    exact = digits[2 * row].to(tl.float32) + 256 * digits[2 * row + 1].to(
-                        tl.float32
-                    )
-                    added = exact * (scale * _SCALE) + input_sum * _OFFSET
-                    new_totals += (totals[4 * group + 2 * half + row] + added,)
+        for row in tl.static_range(4):
+            exact = digits[2 * row].to(tl.float32) + 256 * digits[2 * row + 1].to(tl.float32)
+            new_totals += (totals[row] + exact * (scale * _SCALE) + input_sum * _OFFSET,)
         totals = new_totals
     return _as_tile(totals)
 
@@ -116,16 +103,11 @@ def _words(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _as_tile(totals: tl.tuple) -> tl.tensor:
-    groups: tl.tuple = ()
-    for group in tl.static_range(4):
-        if 4 * group < len(totals):
-            upper = tl.join(totals[4 * group], totals[4 * group + 1])
-            groups += (tl.join(upper, tl.join(totals[4 * group + 2], totals[4 * group + 3])),)
-        else:
-            groups += (tl.zeros((128, 2, 2), tl.float32),)
-    joined = tl.join(tl.join(groups[0], groups[2]), tl.join(groups[1], groups[3]))
-    # From (warp, lane / 4, token, row, half, group).
-    return joined.reshape(4, 8, 4, 2, 2, 4).permute(4, 0, 3, 1, 5, 2).reshape(128, 16)
+    own = tl.join(tl.join(totals[0], totals[1]), tl.join(totals[2], totals[3]))
+    zeros = tl.zeros_like(own)
+    padded = tl.join(tl.join(own, zeros), tl.join(zeros, zeros))
+    # From (warp, lane / 4, token, row, half, padding).
+    return padded.reshape(4, 8, 4, 2, 2, 4).permute(4, 0, 3, 1, 5, 2).reshape(128, 16)
 
 
 @triton.jit

@@ -136,8 +136,6 @@ def gemm(
     # fp32 costs few tokens nothing, and spares them a second kernel to compile.
     dtype = torch.float32 if tiling.num_splits > 1 or num_tokens <= 32 else dtype
     partials = rotated.new_empty(tiling.num_splits, num_tokens, num_outputs, dtype=dtype)
-    # A group of `gemv` takes about the shared memory that 16 tokens do.
-    num_groups = None if sums is None else triton.cdiv(num_tokens, gemv.GROUP.value)
     _trellis_gemm[(triton.cdiv(num_tokens, tiling.tokens), len(packed.panels), tiling.num_splits)](
         rotated,
         sums,
@@ -153,8 +151,7 @@ def gemm(
         tensor_core_run(),
         tiling.tokens,
         program_shared_bytes(),
-        HOPPER_EXTRA_STAGES[tiling.tokens * (num_groups or 1)] if is_hopper() else 0,
-        num_groups,
+        HOPPER_EXTRA_STAGES[tiling.tokens] if is_hopper() else 0,
         launch_pdl=is_hopper(),
     )
     return partials
@@ -177,7 +174,6 @@ def _trellis_gemm(
     TOKENS: tl.constexpr,
     SHARED_BYTES: tl.constexpr,
     EXTRA_STAGES: tl.constexpr,
-    GROUPS: tl.constexpr,
 ) -> None:
     panel, split = tl.program_id(1), tl.program_id(2)
     start, kind, matrix = load_panel(words, panels, panel)
@@ -215,10 +211,7 @@ def _trellis_gemm(
                     first,
                     last,
                     nth_kind(KINDS, index),
-                    GROUPS,
-                    _num_stages(
-                        nth_kind(KINDS, index), TOKENS * GROUPS, SHARED_BYTES, EXTRA_STAGES
-                    ),
+                    _num_stages(nth_kind(KINDS, index), TOKENS, SHARED_BYTES, EXTRA_STAGES),
                 )
         total = _end_panel(total, scales, bias, panel, RUN)
     outputs = panel * 128 + tl.arange(0, 128)[:, None]

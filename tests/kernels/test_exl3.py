@@ -78,7 +78,7 @@ def test_a_fused_linear_with_mixed_rates_and_padding(num_tokens, dtype, device):
     assert relative_error(partials.float().sum(0), exact(x)) < ERRORS[dtype]
 
 
-@pytest.mark.parametrize("num_tokens", [1, 4, 5, 8] if HAS_GPU else [5])
+@pytest.mark.parametrize("num_tokens", [1, 3, 4] if HAS_GPU else [3])
 def test_a_few_tokens_of_mul1_lose_nothing_on_int8_tensor_cores(num_tokens, device):
     multiply, exact = fused((100, 28), 200, [("mul1", 2.5), ("mul1", 6)], torch.float16, device)
     x = noise(num_tokens, 200, device=device, seed=1)
