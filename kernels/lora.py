@@ -21,11 +21,13 @@ from exserve.kernels.triton_utils import (
     store_saturated,
 )
 
-SPLIT_INPUTS, MAX_SPLITS, STAGES = 512, 32, 3
+SPLIT_INPUTS, MAX_SPLITS = 512, 32
 """Few ranks cannot fill the device, so the shrink GEMM uses split-K."""
 MAX_PARTIAL_BYTES = 64 * 2**20
 _FEW_TOKENS, _RANKS, _INPUTS = 32, tl.constexpr(64), tl.constexpr(64)
 """A tile this small fits in the shared memory that the layer's GEMM leaves."""
+_LONG_TILES = 8
+"""In a long step, a program of the expand keeps its weights for this many tiles of tokens."""
 _PANEL = tl.constexpr(LORA_PANEL)
 
 
@@ -45,7 +47,7 @@ def _add(
     output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor, num_splits: int, is_short: bool
 ) -> None:
     num_tokens, (num_ranks, num_inputs), num_outputs = len(x), stack.a.shape, len(stack.b)
-    tokens = _FEW_TOKENS if is_short else 2 * _FEW_TOKENS
+    tokens = 16 if num_tokens <= 16 else _FEW_TOKENS if is_short else 2 * _FEW_TOKENS
     grid = triton.cdiv(num_tokens, tokens), triton.cdiv(num_ranks, _RANKS.value), num_splits
     if is_short:
         buffers = _lasting_buffers(num_splits, MAX_FUSED_TOKENS, num_ranks, x.dtype, x.device)
@@ -63,11 +65,10 @@ def _add(
         num_ranks,
         tokens,
         num_splits,
-        num_stages=STAGES,
         launch_pdl=is_hopper(),
     )
-    band = stack.band or num_ranks
-    _expand_into[(triton.cdiv(num_outputs, LORA_PANEL), grid[0])](
+    band, num_tiles = stack.band or num_ranks, 1 if is_short else _LONG_TILES
+    _expand_into[(triton.cdiv(num_outputs, LORA_PANEL), triton.cdiv(grid[0], num_tiles))](
         buffers[-1],
         stack.b,
         stack.first_ranks,
@@ -77,8 +78,9 @@ def _add(
         num_outputs,
         output.stride(0),
         band,
-        min(max(triton.next_power_of_2(band), 16), 128),
+        max(triton.next_power_of_2(band), 16) if band <= 128 else 64,
         tokens,
+        num_tiles,
         num_stages=1,
         launch_pdl=is_hopper(),
     )
@@ -122,12 +124,13 @@ def _shrink(
     ranks = tl.program_id(1) * _RANKS + tl.arange(0, _RANKS)[:, None]
     is_rank, is_token = ranks < RANKS, tokens < num_tokens
     is_own = tl.load(adapters + tokens, is_token) == tl.load(owners + ranks, is_rank)
+    end = tl.where(tl.max((is_own & is_token & is_rank).to(tl.int32)) > 0, INPUTS, 0)
     if is_beside_gemm:  # That GEMM waited for `x` before it let this kernel start.
         pdl_launch_next()
     else:
         pdl_wait()
     total = tl.zeros((_RANKS, TOKENS), tl.float32)
-    for start in range(split * _INPUTS, INPUTS, SPLITS * _INPUTS):
+    for start in range(split * _INPUTS, end, SPLITS * _INPUTS):
         inputs = start + tl.arange(0, _INPUTS)
         rows, columns = inputs[:, None], inputs[None, :]
         weights = tl.load(a + ranks * INPUTS + columns, is_rank & (columns < INPUTS), 0)
@@ -161,21 +164,26 @@ def _expand_into(
     BAND: tl.constexpr,
     STEP: tl.constexpr,
     TOKENS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
     outputs = tl.program_id(0) * _PANEL + tl.arange(0, _PANEL)[:, None]
-    tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[None, :]
-    is_output, is_token, steps = outputs < OUTPUTS, tokens < num_tokens, tl.arange(0, STEP)
+    is_output, steps = outputs < OUTPUTS, tl.arange(0, STEP)
     first = 0 if first_ranks is None else tl.multiple_of(tl.load(first_ranks + tl.program_id(0)), 8)
     rows, columns = first + steps[:, None], first + steps[None, :]
     b += outputs * RANKS + columns
-    shrunk += tokens * RANKS + rows
     weights = tl.load(b, is_output & (columns < RANKS), 0)
     pdl_wait()
-    targets = output + tokens * WIDTH + outputs
-    before = load_saturated(targets, is_token & is_output)
-    total = tl.dot(weights, tl.load(shrunk, is_token & (rows < RANKS), 0))
-    for start in range(STEP, BAND, STEP):
-        weights = tl.load(b + start, is_output & (start + columns < RANKS), 0)
-        values = tl.load(shrunk + start, is_token & (start + rows < RANKS), 0)
-        total = tl.dot(weights, values, total)
-    store_saturated(targets, before + total, is_token & is_output)
+    # A second stage of anything wider would not fit in a small card's shared memory.
+    STAGES: tl.constexpr = 2 if BAND <= STEP and output.dtype.element_ty != tl.float32 else 1
+    for tile in tl.range(TILES, num_stages=STAGES):
+        tokens = (tl.program_id(1) * TILES + tile) * TOKENS + tl.arange(0, TOKENS)[None, :]
+        is_token = tokens < num_tokens
+        targets, values = output + tokens * WIDTH + outputs, shrunk + tokens * RANKS + rows
+        before = load_saturated(targets, is_token & is_output)
+        total = tl.dot(weights, tl.load(values, is_token & (rows < RANKS), 0))
+        for start in range(STEP, BAND, STEP):
+            more = tl.load(b + start, is_output & (start + columns < RANKS), 0)
+            total = tl.dot(
+                more, tl.load(values + start, is_token & (start + rows < RANKS), 0), total
+            )
+        store_saturated(targets, before + total, is_token & is_output)

@@ -33,7 +33,7 @@ def stack_and_inputs(num_tokens, num_inputs, num_ranks, device):
 def test_adapters_match_the_reference(
     num_tokens, num_inputs, num_ranks, dtype, device, monkeypatch
 ):
-    monkeypatch.setattr(lora, "MAX_PARTIAL_BYTES", 8192)
+    monkeypatch.setattr(lora, "MAX_PARTIAL_BYTES", 12_000)
     stack, x, adapters, before = stack_and_inputs(num_tokens, num_inputs, num_ranks, device)
     actual, expected = before.to(dtype, copy=True), before.float()
     lora.add_lora(actual, x, stack, adapters)
