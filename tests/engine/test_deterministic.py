@@ -75,7 +75,8 @@ def test_logprobs_are_equal_however_a_request_is_served(
     prompt = tokens(45 if device == "cpu" else 300, 0)
     (alone,) = run(core, request(0, prompt))
     if "cache_bits" not in settings:
-        errors = logprob_errors(model, prompt, alone)
+        (scored,) = run(core, request(99, prompt[:150], wants_prompt_logprobs=True))
+        errors = logprob_errors(model, prompt[:150], scored)
         assert_small(errors, "float32" if device == "cpu" else "float16")
 
     (hit,) = run(core, request(1, prompt, salt=b"0"))

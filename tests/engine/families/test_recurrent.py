@@ -68,9 +68,9 @@ assert_matches = partial(models.assert_matches, least_cached=len(PROMPT) - 1)
 each_mixer = pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
 
 
-def build(auto_class, settings):
+def build(auto_class, settings, seed=0):
     """Some heads remember for hundreds of tokens, as trained ones do, so a wrong state shows."""
-    model = randomized(auto_class, json.loads(json.dumps(settings)))
+    model = randomized(auto_class, json.loads(json.dumps(settings)), seed)
     for name, tensor in model.state_dict().items():
         if name.endswith("dt_bias"):
             tensor.copy_(torch.linspace(-7, 0, len(tensor)).round())

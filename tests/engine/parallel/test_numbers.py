@@ -68,7 +68,8 @@ def build(name, **changes):
     if name in MODELS:
         return build_model(name, num_attention_heads=4, **changes)
     settings = recurrent.MODELS[name] | RECURRENT_HEADS[name[:4]] | changes
-    return recurrent.build(AutoModelForCausalLM, settings)
+    # With the usual seed two of its experts are within 0.0004 for one token, a tie in 16 bits.
+    return recurrent.build(AutoModelForCausalLM, settings, 2 if name == "nemotron_latent" else 0)
 
 
 def check(folder, model, sharded):
