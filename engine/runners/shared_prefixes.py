@@ -19,8 +19,8 @@ NUM_LINES = 4
 """Of `AttentionMetadata.shared_prefixes`."""
 ROWS_PER_READ = 16
 """About as many as a kernel's tile holds."""
-ROW_COST = 128
-"""Merging a row's two parts takes about as long as reading this many keys."""
+ROW_COST = 640
+"""Merging a row's two parts takes about as long as reading this many keys from the L2 cache."""
 MIN_SAVING = 4096
 """Of a whole step."""
 

@@ -33,6 +33,7 @@ from exserve.kernels.triton_utils import (
 TILES = {128: Tiles(64, 64, 4, 2), 256: Tiles(16, 32, 4, 2), 512: Tiles(16, 32, 4, 2)}
 """By the size of a head."""
 
+PROGRAMS_PER_MULTIPROCESSOR = 2
 MERGED_SPLITS, MERGED_DIMS = 16, 128
 """What a program merges at a time."""
 MERGES_PER_MULTIPROCESSOR = 4
@@ -42,7 +43,7 @@ def choose_tiles(dims: int, bits: int | None) -> tuple[Tiles, int]:
     """And the programs for each multiprocessor: with codes, more to keep the memory busy."""
     tiles = TILES[max(dims, 128)]
     if bits is None:
-        return tiles, 2
+        return tiles, PROGRAMS_PER_MULTIPROCESSOR
     if dims * bits // 16 == 16:  # On planes of 16 codes, every warp would do all of the work.
         return Tiles(16, tiles.keys, 1, 2), 8
     return tiles._replace(num_stages=3 if bits == 4 else 2), 4

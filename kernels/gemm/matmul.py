@@ -34,8 +34,8 @@ MAX_FUSED_TOKENS = 512
 
 NUM_STAGES = {16: 3, 32: 4, 64: 3, 128: 2}
 """The most tiles in flight, by a program's tokens."""
-EXL2_EXTRA_STAGES = {16: 1, 32: 0, 64: 0, 128: 0}
-GPTQ_EXTRA_STAGES = {16: 1, 32: 1, 64: 1, 128: 0}
+EXL2_EXTRA_STAGES = {16: 2, 32: 0, 64: 0, 128: 0}
+GPTQ_EXTRA_STAGES = {16: 4, 32: 1, 64: 1, 128: 0}
 """With room for a third program, some multiprocessors would get three and others one."""
 PROGRAMS_PER_MULTIPROCESSOR = 2
 

@@ -31,7 +31,7 @@ MAX_CHAIN = tl.constexpr(32)
 """The most rows that a token and its draft tokens may take."""
 CELLS_PER_WARP = 4096
 """Half of its registers. More warps would only repeat the work that is not on the matrix."""
-PREFETCH_PROGRAMS = 256
+PREFETCH_PROGRAMS = 128
 """A program asks the L2 cache for the state of the one that starts so many later."""
 
 

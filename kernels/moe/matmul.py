@@ -20,7 +20,6 @@ from exserve.kernels.triton_utils import is_hopper, pdl_wait, store_saturated
 
 HALVINGS = {16: 0, 32: 0, 64: 1, 128: 2}
 """By a block's size: the narrower tiles that its kernel has too."""
-EXTRA_STAGES = {16: 0}
 
 
 def grouped_gemm(
@@ -68,7 +67,6 @@ def grouped_gemm(
         ZERO_POINTS=zero_points,
         RUN=run,
         SHARED_BYTES=program_shared_bytes(),
-        EXTRA_STAGES=EXTRA_STAGES.get(blocks.size, 0),
         **scaled,
         launch_pdl=is_hopper(),
     )
@@ -103,7 +101,6 @@ def _grouped_gemm(
     ZERO_POINTS: tl.constexpr,
     RUN: tl.constexpr,
     SHARED_BYTES: tl.constexpr,
-    EXTRA_STAGES: tl.constexpr,
     scales: tl.tensor = None,
     zero_points: tl.tensor = None,
     row_scales: tl.tensor = None,
@@ -168,15 +165,7 @@ def _grouped_gemm(
                     words, panels, headers, num_groups, reciprocal, INPUTS, own, first, ZERO_POINTS
                 )
                 total = gain * multiply_panel(
-                    start,
-                    inputs,
-                    is_pair,
-                    first,
-                    last,
-                    ZERO_POINTS,
-                    RUN,
-                    SHARED_BYTES,
-                    EXTRA_STAGES,
+                    start, inputs, is_pair, first, last, ZERO_POINTS, RUN, SHARED_BYTES, 0
                 )
             if bias is not None:
                 has_bias = tl.where(split == 0, outputs < OUTPUTS, False)

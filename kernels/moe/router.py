@@ -9,7 +9,7 @@ from exserve.kernels.linear import MAX_SPLIT_K
 from exserve.kernels.moe.interface import NO_EXPERT, Router
 from exserve.kernels.triton_utils import is_hopper, load_partials, num_multiprocessors, pdl_wait
 
-MAX_FEW_TOKENS = 256
+MAX_FEW_TOKENS = 64
 
 _NO_EXPERT, _MAX_SPLIT_K = tl.constexpr(NO_EXPERT), tl.constexpr(MAX_SPLIT_K)
 _TAKEN = tl.constexpr(-(2**31) + 1)
