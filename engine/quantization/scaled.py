@@ -112,18 +112,19 @@ def declared_method(config: Mapping[str, Any]) -> str:
 
 
 def declared_weights(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return _declared_in_groups(config, "weights")
+    return [each for each in _declared_in_groups(config, "weights") if each]
 
 
 def _declared_in_groups(config: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """That field of each of compressed-tensors' `config_groups`."""
+    """That field of each of compressed-tensors' `config_groups`, empty where a group lacks it."""
     groups = declared_settings(config).get("config_groups")
     schemes = groups.values() if isinstance(groups, dict) else ()
     found = (each.get(key) for each in schemes if isinstance(each, dict))
-    return [each for each in found if isinstance(each, dict)]
+    return [each if isinstance(each, dict) else {} for each in found]
 
 
 def declares_fp8_activations(config: Mapping[str, Any]) -> bool:
+    """For all its quantized matrices, since `activation_bits` applies to them all."""
     settings, method = declared_settings(config), declared_method(config)
     if method in ("fp8", "fbgemm_fp8", "mxfp8"):
         return settings.get("activation_scheme", "dynamic") in ("dynamic", "static")
@@ -131,7 +132,8 @@ def declares_fp8_activations(config: Mapping[str, Any]) -> bool:
         algorithm = str(settings["quant_algo"]).upper()
         return "FP8" in algorithm and not algorithm.endswith("_WO")  # Weight-only.
     inputs = _declared_in_groups(config, "input_activations")
-    return any((each.get("type"), each.get("num_bits")) == ("float", 8) for each in inputs)
+    are_fp8 = [(each.get("type"), each.get("num_bits")) == ("float", 8) for each in inputs]
+    return bool(are_fp8) and all(are_fp8)
 
 
 def declared_block_sizes(config: Mapping[str, Any]) -> tuple[int, ...]:

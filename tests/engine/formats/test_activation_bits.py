@@ -22,11 +22,15 @@ from tests.engine.lora.writing import PREFIX, WEIGHTS, open_adapted, write_adapt
 from tests.support.tiny import write_tiny_model
 
 AMPERE, ADA = (8, 6), (8, 9)
+FP8, INT8 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}
 
 
-def groups(**inputs):
-    scheme = {"weights": {"num_bits": 8}, "input_activations": inputs or None}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
+def groups(*inputs):
+    schemes = {
+        f"group_{index}": {"weights": {"num_bits": 8}, "input_activations": each}
+        for index, each in enumerate(inputs)
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": schemes}
 
 
 @pytest.mark.parametrize(
@@ -37,8 +41,12 @@ def groups(**inputs):
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, True),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, False),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, False),
-        (groups(type="float", num_bits=8), True),
-        (groups(type="int", num_bits=8), False),
+        (groups(FP8), True),
+        (groups(FP8, FP8), True),
+        (groups(FP8, None), False),
+        (groups(FP8, INT8), False),
+        (groups(INT8), False),
+        (groups(None), False),
         (groups(), False),
         ({}, False),
     ],
