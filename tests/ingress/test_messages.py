@@ -126,7 +126,8 @@ async def test_a_body_asks_for_the_same_as_its_chat():
     ("sent", "clean"),
     [
         ({}, {}),
-        ({"system": "", "tools": []}, {}),
+        ({"system": "", "tools": None}, {}),
+        ({"tools": []}, {"tools": []}),
         ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
         ({"thinking": {"type": "adaptive"}}, {"reasoning_effort": "medium"}),
         ({"messages": [*HELLO["messages"], {"role": "assistant", "content": ""}]}, {}),

@@ -185,6 +185,13 @@ async def test_a_reply_that_is_cut_short_is_incomplete():
     assert [item.status for item in last.response.output] == ["completed"] * 2 + ["incomplete"]
 
 
+@pytest.mark.parametrize(("sent", "num_tools"), [({}, 1), ({"tools": None}, 1), ({"tools": []}, 0)])
+def test_an_empty_list_replaces_a_models_default_tools(sent, num_tools, tmp_path):
+    config = ModelConfig(model="m", defaults={"tools": [{"type": "function", "function": WEATHER}]})
+    request = parse_responses({"input": "Hi", **sent}).params
+    assert len(Defaults(config, tmp_path).apply(request).tools) == num_tools
+
+
 async def test_logprobs_come_with_the_text_and_are_bounded(tmp_path):
     entry = Logprob(1, "a", b"a", -1.0, (Logprob(2, "b", b"b", float("-inf")),))
     app = App(lambda request: [Chunk((Choice(0, "a", (1,), (entry,), "stop"),), **END)])

@@ -275,11 +275,11 @@ def _as_parts(block: Item, path: str) -> list[Part]:
 
 
 def _tool_fields(own: MessagesFields) -> Json:
-    fields: Json = {}
+    fields: Json = {"tools": []} if "tools" in own.model_fields_set else {}
     for index, value in enumerate(own.tools):
         tool = read_typed({"custom": ClientTool}, value, f"tools.{index}", "custom")
         offered = {"type": "function", "function": tool.model_dump(exclude_unset=True)}
-        fields.setdefault("tools", []).append(offered)
+        fields["tools"].append(offered)
     if choice := own.tool_choice:
         if choice.type == "tool" and not choice.name:
             raise InvalidRequestError.of("tool_choice.name", "is required")

@@ -217,7 +217,7 @@ def parse_responses(body: Json) -> ResponsesRequest:
     aliases |= resolve_aliases(fields, ALIASES)
 
     fields["messages"] = history.messages()
-    if tools.offered:
+    if "tools" in own.model_fields_set:
         fields["tools"] = tools.offered
     if "tool_choice" in own.model_fields_set:
         fields["tool_choice"] = _read_choice(own.tool_choice)
