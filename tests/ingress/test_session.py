@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from exserve.deployments.ingress.api import session as session_module
+from exserve.deployments.ingress.api import conversation
 from exserve.errors import InvalidRequestError, OverloadedError, UnavailableError
 from exserve.outputs import Choice, Chunk, Logprob, ToolCall
 from exserve.request import content
@@ -276,7 +276,7 @@ async def test_dropped_messages_make_room_in_the_session():
 
 
 async def test_turns_that_no_context_could_hold_are_not_sent(monkeypatch):
-    monkeypatch.setattr(session_module, "MAX_TURN_CHARACTERS", 30)
+    monkeypatch.setattr(conversation, "MAX_TURN_CHARACTERS", 30)
     end = Chunk((Choice(0, "b", finish_reason="stop"),), dropped_messages=(1,), **END)
     app = App(on("last", [end]))
     async with session(app) as socket:
