@@ -23,12 +23,11 @@ class MaskBudget:
         self._fail = fail
         self._groups: dict[Hashable, dict[SequenceState, None]] = {}
         """Deferred sequences by tenant and grammar. The groups take turns, as do their members."""
-        self._keys: dict[SequenceState, Hashable] = {}
 
     def remove(self, sequence: SequenceState) -> None:
-        if sequence.defers_masks:
-            sequence.defers_masks = False
-            group = self._groups.pop(key := self._keys.pop(sequence))
+        if (key := sequence.mask_group) is not None:
+            sequence.mask_group = None
+            group = self._groups.pop(key)
             del group[sequence]
             if group:
                 self._groups[key] = group  # It has had its turn.
@@ -76,6 +75,5 @@ class MaskBudget:
 
     def _defer(self, sequence: SequenceState) -> None:
         grammars = (each.spec.lark for each in grammars_in(sequence.processors))
-        key = sequence.request.tenant, *grammars
-        sequence.defers_masks, self._keys[sequence] = True, key
+        sequence.mask_group = key = sequence.request.tenant, *grammars
         self._groups.setdefault(key, {})[sequence] = None

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,8 +58,8 @@ class SequenceState:
         self.has_drafts = False
         self.has_mask = not processors
         """The mask of its next sample has been computed, or it needs none."""
-        self.defers_masks = False
-        """Its masks are slow, so it joins a step only when it has the next one."""
+        self.mask_group: Hashable | None = None
+        """Where `MaskBudget` holds it while its masks are deferred."""
 
         self._cache = cache
         self.processors = processors
@@ -95,6 +95,11 @@ class SequenceState:
         if self._pending_sample is not None and num_tokens + 1 < self.max_len:
             num_tokens += 1
         return num_tokens - self.num_computed
+
+    @property
+    def defers_masks(self) -> bool:
+        """Its masks are slow, so it joins a step only when it has the next one."""
+        return self.mask_group is not None
 
     @property
     def can_compute_mask(self) -> bool:
