@@ -22,7 +22,7 @@ from exserve.engine.models.exllamav2.selection import load_exllama_model, needs_
 from exserve.engine.models.loader import Loader
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.parallel.loader import ShardLoader
-from exserve.engine.parallel.ranks import Ranks
+from exserve.engine.parallel.ranks import Ranks, end_process
 from exserve.engine.parallel.sharding import check_sharding
 from exserve.engine.processors.grammar import compiler_for
 from exserve.engine.quantization.activations import choose_activation_bits
@@ -60,6 +60,8 @@ def load_engine_core(
     draft: Checkpoint | None = None,
     on_warm_up: Callable[[], object] = lambda: None,
     adapters: Sequence[LoraAdapter] = (),
+    on_rank_failure: Callable[[str], object] = end_process,
+    *,
     ranks: Ranks | None = None,
 ) -> EngineCore:
     """`draft` is the checkpoint that `config.speculation` names, if it names one.
@@ -68,9 +70,11 @@ def load_engine_core(
     """
     checkpoint = checkpoint.with_draft(draft, config)
     check_sharding(checkpoint.with_settings(config), config)
+    device = choose_device(config)
     has_head = config.uses_mtp or checkpoint.draft is not None
     if config.tensor_parallel > 1 and ranks is None:
-        ranks = Ranks.start(config.tensor_parallel, choose_device(config))
+        ranks = Ranks.start(config.tensor_parallel, device, on_rank_failure)
+        startup.lap("device")
     vocab_size = min(len(vocabulary), checkpoint.architecture.vocab_size)
     vocabulary = vocabulary[:vocab_size]
     compiler_for(vocabulary)  # Later it would stall every stream.
@@ -91,7 +95,6 @@ def load_engine_core(
             speculator = Speculator(own, *sizes)
         return EngineCore(lambda: runner, vocabulary, speculator, adapters=adapters, images=images)
 
-    device = choose_device(config)
     try:
         vision = choose_vision(checkpoint, config, device.type == "cpu")
         from exserve.engine.vision.tower import Tower

@@ -152,7 +152,7 @@ def import_loader(
 
     from exserve.engine.checkpoint.checkpoint import Checkpoint
     from exserve.engine.loading import choose_device, load_encoder_core, load_engine_core
-    from exserve.engine.parallel.ranks import Ranks, end_process
+    from exserve.engine.parallel.ranks import end_process
 
     def end(reason: str) -> None:
         with contextlib.suppress(ConnectionError):
@@ -160,12 +160,10 @@ def import_loader(
         end_process(reason)
 
     def load(message: LoadModel) -> EngineCore | EncoderCore:
-        config, ranks = message.config, None
+        config = message.config
         if message.num_threads:
             torch.set_num_threads(message.num_threads)
-        device = choose_device(config)
-        if config.tensor_parallel > 1:
-            ranks = Ranks.start(config.tensor_parallel, device, end)
+        choose_device(config)  # It starts CUDA, which is a phase of its own.
         startup.lap("device")
         draft = Checkpoint.open(message.draft_folder) if message.draft_folder else None
         checkpoint = Checkpoint.open(message.folder)
@@ -173,7 +171,7 @@ def import_loader(
         if not checkpoint.architecture.kv_cache_specs:
             return load_encoder_core(checkpoint, config)
         return load_engine_core(
-            checkpoint, config, message.vocabulary, draft, on_warm_up, message.adapters, ranks
+            checkpoint, config, message.vocabulary, draft, on_warm_up, message.adapters, end
         )
 
     return load
