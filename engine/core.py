@@ -15,7 +15,7 @@ from exserve.engine.scheduling.output import SchedulerOutput
 from exserve.engine.scheduling.scheduler import Scheduler
 from exserve.engine.scheduling.sequence import SequenceState
 from exserve.engine.speculation.speculator import Speculator
-from exserve.engine.types import EngineCoreOutput, EngineCoreRequest, SchedulerStats
+from exserve.engine.types import NO_TOWER, EngineCoreOutput, EngineCoreRequest, SchedulerStats
 from exserve.engine.vision.encoder_cache import EncoderCache
 from exserve.errors import DeadEndError
 
@@ -58,11 +58,12 @@ class EngineCore:
         speculator: Speculator | None = None,
         executor: Executor | None = None,
         adapters: Sequence["LoraAdapter"] = (),
-        images: EncoderCache | str = "it has no vision tower",
+        images: EncoderCache | None = None,
+        why_no_images: str = NO_TOWER,
     ) -> None:
-        """The adapters are numbered from 1. `images` may instead say why there are none."""
-        self._images = None if isinstance(images, str) else images
-        self.why_no_images = images if isinstance(images, str) else None
+        """The adapters are numbered from 1."""
+        self._images = images
+        self.why_no_images = why_no_images if images is None else None
         self._runner = runner = make_runner()
         self.limits = runner.limits
         self.device_name, self.kernel_names = runner.device_name, runner.kernel_names

@@ -39,6 +39,7 @@ from exserve.engine.speculation.head import HeadProposer
 from exserve.engine.speculation.ngram import NgramProposer
 from exserve.engine.speculation.speculator import Proposer, Speculator
 from exserve.engine.stopwatch import startup
+from exserve.engine.types import NO_TOWER
 from exserve.engine.vision.base import NoVisionError, Vision, open_vision
 from exserve.engine.vision.encoder_cache import EncoderCache
 from exserve.errors import ModelLoadError
@@ -85,7 +86,9 @@ def load_engine_core(
         proposer = load_draft_model(draft, config, settings, vocab_size)
     load = partial(load_runner, checkpoint, config, vocab_size, adapters=adapters)
 
-    def make_core(images: EncoderCache | str, min_chunk_size: int = 0) -> EngineCore:
+    def make_core(
+        images: EncoderCache | None = None, min_chunk_size: int = 0, why_no_images: str = NO_TOWER
+    ) -> EngineCore:
         load_rank = partial(load, min_chunk_size=min_chunk_size)
         load_all = partial(ranks.load, load_rank) if ranks else load_rank
         runner, speculator = load_all(on_warm_up=on_warm_up), None
@@ -93,7 +96,14 @@ def load_engine_core(
             sizes = settings.max_draft_tokens, settings.max_batch_size
             own = HeadProposer(runner, vocab_size, *sizes) if has_head else proposer
             speculator = Speculator(own, *sizes)
-        return EngineCore(lambda: runner, vocabulary, speculator, adapters=adapters, images=images)
+        return EngineCore(
+            lambda: runner,
+            vocabulary,
+            speculator,
+            adapters=adapters,
+            images=images,
+            why_no_images=why_no_images,
+        )
 
     try:
         vision = choose_vision(checkpoint, config, device.type == "cpu")
@@ -109,7 +119,7 @@ def load_engine_core(
         with tower.reserving(config):
             images = EncoderCache(tower.encode, config.encoder_cache_bytes)
             return make_core(images, vision.block_size)
-    return make_core(why_no_images)
+    return make_core(why_no_images=why_no_images)
 
 
 def choose_vision(checkpoint: Checkpoint, config: ModelConfig, on_cpu: bool) -> Vision:

@@ -10,6 +10,9 @@ from exserve.engine.processors import LogitsProcessorSpec
 from exserve.engine.sampling.params import SamplingParams
 from exserve.outputs import FinishReason
 
+NO_TOWER = "it has no vision tower"
+"""The usual reason why a model takes no images."""
+
 
 @dataclass(frozen=True, eq=False)
 class PromptEmbeds:

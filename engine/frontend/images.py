@@ -122,12 +122,9 @@ class ImageChecker:
 
 def open_images(
     checkpoint: Checkpoint, tokenizer: ModelTokenizer, config: ModelConfig
-) -> ImageChecker | str:
-    """Or else why the model takes none. Raises `ModelLoadError`."""
-    try:
-        return ImageChecker(open_vision(checkpoint, config), tokenizer, config)
-    except NoVisionError as error:
-        return str(error)
+) -> ImageChecker:
+    """Raises `NoVisionError` if the model takes none, or `ModelLoadError`."""
+    return ImageChecker(open_vision(checkpoint, config), tokenizer, config)
 
 
 def _digest(image: Image, salt: str) -> bytes:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -25,7 +26,8 @@ from exserve.engine.frontend.reply_limits import Delivery, check_num_choices
 from exserve.engine.protocol import AbortRequests, AddRequests, EngineCoreOutputs, Ready
 from exserve.engine.stopwatch import startup
 from exserve.engine.text.tokenizer import ModelTokenizer
-from exserve.engine.types import EngineCoreOutput, EngineCoreRequest, SchedulerStats
+from exserve.engine.types import NO_TOWER, EngineCoreOutput, EngineCoreRequest, SchedulerStats
+from exserve.engine.vision.base import NoVisionError
 from exserve.errors import (
     DeadEndError,
     DeadlineError,
@@ -68,10 +70,9 @@ class ModelService:
         ready: Ready,
         adapters: Sequence[LoraAdapter] = (),
         adapter_sources: Mapping[str, str] | None = None,
-        images: ImageChecker | str = "it has no vision tower",
+        images: ImageChecker | None = None,
     ) -> None:
-        """`images` may instead say why the model takes none."""
-        self._images = images if isinstance(images, str) else ready.why_no_images or images
+        self._images = None if ready.why_no_images else images
         self._config = config
         self._tokenizer = tokenizer
         self._engine = engine
@@ -121,10 +122,15 @@ class ModelService:
         try:
             on_spawn()
             checkpoint, tokenizer, message = await asyncio.to_thread(read_files, config)
-            images = await asyncio.to_thread(open_images, checkpoint, tokenizer, config)
+            images = why_no_images = None
+            try:
+                images = await asyncio.to_thread(open_images, checkpoint, tokenizer, config)
+            except NoVisionError as error:
+                why_no_images = str(error)
             startup.lap("tokenizer")
             ready, adapters = await engine.open(message, on_warm_up), message.adapters
             startup.lap("engine")
+            ready = replace(ready, why_no_images=why_no_images or ready.why_no_images)
             return cls(
                 config, checkpoint, tokenizer, engine, ready, adapters, adapter_sources, images
             )
@@ -178,7 +184,7 @@ class ModelService:
 
     async def tokenize(self, prompt: Prompt | Fields) -> list[int]:
         prompts, defaults = self._inputs.prompts, self._defaults
-        if isinstance(self._images, ImageChecker):
+        if self._images:
             parsed = await self._convert(partial(Prompt.parse, prompt))
             with self._tokenizing():
                 prompt = await self._images.check(parsed)
@@ -227,7 +233,7 @@ class ModelService:
             num_used_host_pages=load.num_used_host_pages,
             num_swapped_in_pages=load.num_swapped_in,
             num_swapped_out_pages=load.num_swapped_out,
-            takes_images=isinstance(self._images, ImageChecker),
+            takes_images=self._images is not None,
         )
 
     def check_health(self) -> None:
@@ -254,7 +260,7 @@ class ModelService:
         stack.callback(self._queue_limit.leave, stats)
         # Compiling can take seconds, which requests without a grammar should not queue behind.
         lane = tenant, any(_peek(fields, name) is not None for name in _GRAMMAR_FIELDS)
-        if isinstance(self._images, ImageChecker):
+        if self._images:
             request = await self._threads.run(lane, partial(Request.parse, fields))
             fields = await self._images.check(request, tenant, request.cache_salt)
         await self.adapters.wait_for(_peek(fields, "adapter"))
@@ -294,8 +300,8 @@ class ModelService:
             self._tokenize_limit.leave(place)
 
     def _refusing_images(self, prompt: _P) -> _P:
-        if isinstance(self._images, str):
-            refuse_images(prompt, self._images)
+        if self._images is None:
+            refuse_images(prompt, self._ready.why_no_images or NO_TOWER)
         return prompt
 
     def _num_choices(self, fields: Request | Fields) -> int:
@@ -363,7 +369,7 @@ class ModelService:
             self._pooler.fail_all(UnavailableError(self._failure))
         self.adapters.close(self._failure)
         self._threads.close(self._failure)
-        if isinstance(self._images, ImageChecker):
+        if self._images:
             self._images.close(self._failure)
         await self._engine.close()
 

@@ -18,6 +18,7 @@ from exserve.engine.checkpoint.config import explained
 from exserve.engine.checkpoint.files import StoredTensor
 from exserve.engine.quantization.base import FLOATS
 from exserve.engine.text.image_tokens import ImageLayout, ImageTokens
+from exserve.engine.types import NO_TOWER
 from exserve.engine.vision import families
 from exserve.errors import ModelLoadError
 
@@ -102,7 +103,7 @@ class Vision(ABC):
 def open_vision(checkpoint: Checkpoint, config: ModelConfig) -> Vision:
     """Raises `NoVisionError`, or `ModelLoadError` for a bad setting."""
     if (files := checkpoint.vision) is None or checkpoint.pooling_under(config):
-        raise NoVisionError("it has no vision tower")
+        raise NoVisionError(NO_TOWER)
     if not config.vision:
         raise NoVisionError("it is served with vision off")
     model_type = str(files.config.get("model_type"))

@@ -6,6 +6,7 @@ import importlib
 import io
 import json
 import re
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -22,6 +23,7 @@ from exserve.engine.frontend.images import open_images
 from exserve.engine.frontend.inputs import InputProcessor
 from exserve.engine.loading import load_engine_core
 from exserve.engine.text.tokenizer import ModelTokenizer
+from exserve.engine.vision.base import NoVisionError
 from tests.engine.driving import run
 from tests.engine.families.models import randomized, settings_of
 
@@ -245,7 +247,8 @@ class Bench:
         self.config = config = ModelConfig(model=str(folder), **defaults | settings)
         self.checkpoint = Checkpoint.open(folder)
         self.tokenizer = ModelTokenizer(folder, chat_template=config.chat_template)
-        self.images = open_images(self.checkpoint, self.tokenizer, config)
+        with suppress(NoVisionError):
+            self.images = open_images(self.checkpoint, self.tokenizer, config)
         self._inputs = InputProcessor(self.tokenizer, self.checkpoint, config, 1024)
 
     def load(self, **options):
