@@ -261,8 +261,12 @@ class ModelService:
         # Compiling can take seconds, which requests without a grammar should not queue behind.
         lane = tenant, any(_peek(fields, name) is not None for name in _GRAMMAR_FIELDS)
         if self._images:
-            request = await self._threads.run(lane, partial(Request.parse, fields))
-            fields = await self._images.check(request, tenant, request.cache_salt)
+            request, seconds = await self._threads.run(lane, partial(self._with_deadline, fields))
+            try:
+                async with asyncio.timeout_at(seconds and began + seconds):
+                    fields = await self._images.check(request, tenant, request.cache_salt)
+            except TimeoutError:
+                raise DeadlineError from None
         await self.adapters.wait_for(_peek(fields, "adapter"))
         while True:  # Again, if its adapter was replaced or removed meanwhile.
             processed, collector = await self._threads.run(
@@ -298,6 +302,10 @@ class ModelService:
             yield
         finally:
             self._tokenize_limit.leave(place)
+
+    def _with_deadline(self, fields: Request | Fields) -> tuple[Request, float | None]:
+        request = Request.parse(fields)
+        return request, self._defaults.apply(request).deadline_s
 
     def _refusing_images(self, prompt: _P) -> _P:
         if self._images is None:

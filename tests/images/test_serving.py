@@ -206,6 +206,11 @@ async def test_a_fetch_that_goes_wrong_is_a_refusal(path, words, llm, site, host
     assert "/secret" not in site
 
 
+async def test_a_deadline_ends_a_fetch(llm, site, host):
+    with pytest.raises(exserve.DeadlineError):
+        await llm.agenerate(messages=by_url(f"http://{host}/slow"), deadline_s=0.2)
+
+
 async def test_no_other_host_is_asked(site, host):
     port = host.partition(":")[2]
     for url, hosts in [
