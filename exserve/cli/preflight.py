@@ -108,11 +108,13 @@ def _check_keys_and_templates(app: AppConfig) -> None:
 
 def _fetch(model: ModelConfig, progress: Progress) -> ModelConfig:
     model = with_folders(model, partial(_fetch_model, progress), partial(_fetch_adapter, progress))
-    check_text_files(model, Path(model.model))
-    if model.quantize or model.uses_mtp or model.tensor_parallel > 1:
-        check_sharding(Checkpoint.open(Path(model.model)).with_settings(model), model)
+    checkpoint, draft = Checkpoint.open(model.model), None
+    if model.speculation and model.speculation.draft_model:
+        draft = Checkpoint.open(model.speculation.draft_model)
+    check_sharding(checkpoint.with_draft(draft, model).with_settings(model), model)
+    check_text_files(model, checkpoint.folder)
     if model.adapters:
-        read_adapters(model, Checkpoint.open(Path(model.model)))
+        read_adapters(model, checkpoint)
     return model
 
 

@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from exserve.cli.console import Progress, stdout
-from exserve.cli.preflight import preflight
+from exserve.cli.preflight import preflight, prepare_app
 from exserve.cli.settings import Flags, Settings
-from exserve.errors import ConfigError
+from exserve.config import AppConfig
+from exserve.errors import ConfigError, ModelLoadError
 from tests.cli.commands import ROOT, exserve_serve, write_config
 from tests.support.serving import free_port
 
@@ -44,6 +45,17 @@ def test_a_truncated_model(tmp_path, tiny_folder):
 
 def test_heads_that_the_ranks_do_not_divide(tmp_path, tiny_folder):
     assert "2 attention heads: use 2" in refusal(tmp_path, tiny_folder, "--tensor-parallel", "3")
+
+
+def test_settings_that_the_checkpoint_rules_out(tiny_folder):
+    model = str(tiny_folder)
+    for settings, cause in [
+        ({"activation_bits": 8}, "the weights are not quantized"),
+        ({"speculation": {"method": "eagle3", "draft_model": model}}, "no EAGLE-3 head"),
+    ]:
+        app = AppConfig.parse({"models": {"m": {"model": model, **settings}}})
+        with pytest.raises(ModelLoadError, match=cause):
+            prepare_app(app, Progress(stdout), {})
 
 
 def test_a_busy_port(tmp_path, tiny_folder):
