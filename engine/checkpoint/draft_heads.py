@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RoundedHead(OnlineFormat):
-    """A draft reads all of a head's matrices, and its errors cannot change the output."""
+    """A head's matrices in 4 bits. Drafts are verified, so rounding cannot change the output."""
 
     modules: frozenset[str] = frozenset()
-    """It goes by these, since a head's files may have names that the model's have too."""
+    """The rounded ones, by name among the decoder's. Their stored names may be the model's too."""
 
     def holds(self, module: str, tensors: Tensors) -> bool:
         return module in self.modules

@@ -116,6 +116,7 @@ class ModelService:
         """Start an engine and load the model, or raise `ModelLoadError`.
 
         adapter_sources: `config.adapters` as it was written, if those have been downloaded since.
+        on_spawn: slow work of the caller's, which then runs while the engine starts.
         """
         # First, so that it imports torch while this process reads the tokenizer.
         engine = await EngineCoreClient.claim_or_spawn(config)

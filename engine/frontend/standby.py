@@ -52,7 +52,7 @@ class Standby:
         self._listener.listen()
 
     def offer(self, config: ModelConfig, num_threads: int | None) -> None:
-        """To a replica with just this config. Unless the model starts asleep, it loads at once."""
+        """Only a replica with this config may claim it. It loads now, unless the model sleeps."""
         self._config, self._num_threads = config, num_threads
         if config.min_replicas:
             self._load()
@@ -75,7 +75,7 @@ class Standby:
         assert engine
         assert config
         self._is_loading = True
-        # The replica shares this socket's flags, and makes it non-blocking. A timeout allows that.
+        # The replica makes this shared socket non-blocking. With a timeout, `sendall` still waits.
         engine.socket.settimeout(_SEND_TIMEOUT_S)
 
         def send() -> None:

@@ -58,7 +58,7 @@ class DraftHeadConfig(ABC):
             yield self.lm_head
 
     def roundable(self) -> list[LinearConfig]:
-        """The matrices that `quantize_head` takes. A draft reads few of any experts."""
+        """The matrices that `quantize_head` rounds: not experts, of which a draft reads few."""
         linears = [self.attention.qkv, self.attention.output]
         if isinstance(self.feed_forward, MLPConfig):
             linears += [self.feed_forward.gate_up, self.feed_forward.down]
