@@ -83,7 +83,8 @@ class Standby:
                 message = replace(read_files(config).message, num_threads=self._num_threads)
                 engine.socket.sendall(frame(message))
             except Exception as error:  # The replica reads the same files, and says what is wrong.
-                logger.warning("The standby engine got no model: %s", error)
+                if not engine.exit_code.done():  # Or it has been discarded meanwhile.
+                    logger.warning("The standby engine got no model: %s", error)
                 _end(engine)
 
         _in_thread(send)
