@@ -91,14 +91,17 @@ class Backend:
     """EXL2 matrices take the layout that is 0.2 bits a weight smaller, and slower."""
     activation_bits: int = 16
     """At 8, a quantized format makes `Linear`s that multiply in FP8."""
-    is_deterministic: bool = False
-    """Every operation is batch-invariant: a token's result does not depend on the other tokens."""
     invariant_linear: InvariantWrapper | None = None
     """If it is deterministic, every `Linear` goes through this."""
     page_size: int = 16
     is_async: bool = False
     """No operation waits for the device, so steps can overlap and decodes can be captured."""
     captures_prefills: bool = False
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Every operation is batch-invariant: a token's result does not depend on the others."""
+        return self.invariant_linear is not None
 
 
 def select_backend(
@@ -176,7 +179,6 @@ def with_compact_weights(kernels: Backend) -> Backend:
 
 def with_invariance(kernels: Backend) -> Backend:
     """Make all but attention batch-invariant."""
-    kernels = replace(kernels, is_deterministic=True)
     if not kernels.is_async:
         return replace(
             kernels,
