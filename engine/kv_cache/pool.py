@@ -160,9 +160,14 @@ class PagePool:
 
 
 def _num_shared_tokens(first: bytes, second: bytes) -> int:
-    count = (min(len(first), len(second)) - KEY_BYTES) // TOKEN_BYTES
+    return common_prefix_length(first[KEY_BYTES:], second[KEY_BYTES:])
+
+
+def common_prefix_length(first: bytes, second: bytes) -> int:
+    """Of two arrays of int32, in elements."""
+    count = min(len(first), len(second)) // 4
     if second.startswith(first):
         return count
-    a, b = (np.frombuffer(content, np.int32, count, KEY_BYTES) for content in (first, second))
+    a, b = (np.frombuffer(each, np.int32, count) for each in (first, second))
     differences = np.flatnonzero(a != b)
     return int(differences[0]) if differences.size else count

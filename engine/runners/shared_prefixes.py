@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exserve.engine.kv_cache.pool import common_prefix_length
 from exserve.engine.kv_cache.storage import KernelPages
 from exserve.engine.runners.page_tables import PAGE_BYTES
 
@@ -63,17 +64,14 @@ def write_shared_prefixes(
 @lru_cache(maxsize=2048)
 def _num_common_pages(first: bytes, second: bytes) -> int:
     """Most neighbours are the same as in the last step, and bytes remember their hashes."""
-    count = min(len(first), len(second)) // PAGE_BYTES
-    differs = np.frombuffer(first, np.int32, count) != np.frombuffer(second, np.int32, count)
-    return int(differs.argmax()) if differs.any() else count
+    return common_prefix_length(first, second)
 
 
 def _best_groups(common: list[int]) -> list[_Group]:
     """Each after those inside it. common: the keys that each sorted row shares with the next."""
     groups: list[_Group] = []
-    stack = [
-        (0, 0, 0)
-    ]  # The subtrees that are still open: their keys, first rows and first groups.
+    # The subtrees that are still open: their keys, first rows and first groups.
+    stack = [(0, 0, 0)]
     for end, num_next in enumerate([*common, 0], 1):
         if num_next == stack[-1][0]:
             continue
