@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from exserve.config.model import MAX_DRAFT_TOKENS
@@ -190,7 +191,7 @@ class HeadProposer:
         slots = table[np.arange(num_rows)[:, None], places // size] * size + places % size
         by_draft = np.stack([positions.clip(max=self._context_len - 1), slots, positions], 1)
         seeds = np.array([row.sampling.seed for row in rows], np.uint64)[:, None]
-        values = (
+        values: tuple[NDArray[Any], ...] = (
             first_samples + nums_accepted,
             draft_ids[source],
             np.stack(first_pages),
