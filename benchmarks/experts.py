@@ -56,8 +56,9 @@ def main() -> None:
         counts.clear()
         while not engine.is_idle:
             engine.step()
-        mean = statistics.mean(count for size, count in counts if size == num_streams)
-        rows.append([str(num_streams), f"{mean:.1f}"])
+        touched = [count for size, count in counts if size == num_streams]
+        mean = f"{statistics.mean(touched):.1f}" if touched else "too many for the cache"
+        rows.append([str(num_streams), mean])
     print(table(["Streams", "Routed experts touched in a layer"], rows))
 
 
