@@ -3,11 +3,12 @@
 Swaps run on a side stream for each direction, beside the steps. An event for each page makes the
 copies behave as if they ran in the order given, and a step waits only for the pages that it uses.
 
-A long context is a thousand copies, and launching them all at once would stall every stream. So
-they are queued, and launched while the host would otherwise be waiting for a step.
+A long context is a thousand copies. A step's own upload and download share the copy engines with
+them, and would wait for a whole batch. So swaps are queued, and each step launches only as many as
+should end during its forward pass.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple, Protocol
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
 
-MIN_LAUNCHES = 2
-"""Of the queue's batches in each step, even if the host has no time to spare."""
+BATCH_S = 0.003
+"""About what a full batch takes on a PCIe 4 bus."""
 MAX_IN_FLIGHT = 32
 """Batches that no step needs yet. A launch blocks once its stream holds about a thousand others."""
 
@@ -61,7 +62,6 @@ class Swapper:
         self._queued_pages: dict[int, int] = {}
         """By page, how many batches have been launched once its last queued swap has."""
         self._num_launched = 0
-        self._earlier_steps: Event | None = None
 
     def launch(self, scheduled: SchedulerOutput) -> None:
         """Take the step's copies. Its forward pass may then be launched on the main stream."""
@@ -76,15 +76,14 @@ class Swapper:
                 self._queue.append(_Batch(stream, batch, pages := _pages_in(batch)))
                 number = self._num_launched + len(self._queue)
                 self._queued_pages |= dict.fromkeys(pages, number)
-        self._launch_until(self._num_launched + min(MIN_LAUNCHES, self._room))
         if self._events or self._queue:
             self._make_ready([page for row in scheduled.rows for page in self._pages_of(row)])
-        self._earlier_steps = self._main.record() if self._queue else None
 
-    def launch_while_waiting(self) -> None:
-        """Launch queued swaps until the steps before the latest have ended."""
-        earlier_steps = self._earlier_steps
-        while self._queue and self._room > 0 and earlier_steps and not earlier_steps.query():
+    def launch_queued(self, step_s: float) -> None:
+        """Between a step's upload and its forward pass, which should take about `step_s`."""
+        most, counts = max(step_s // BATCH_S, 1), Counter[CopyStream]()
+        while self._queue and self._room > 0 and counts[self._queue[0].stream] < most:
+            counts[self._queue[0].stream] += 1
             self._launch_until(self._num_launched + 1)
 
     def poll(self) -> list[int]:

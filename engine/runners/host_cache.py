@@ -1,7 +1,10 @@
 """The host cache's pinned memory, and the streams that move pages to it and from it."""
 
+import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -32,15 +35,18 @@ class HostCache:
                 self._pin(host, device)
             sides = (kind(pages, host) for kind in (_ToHost, _ToDevice))
             self._swappers.append(Swapper(limits, _Main(pages), *sides))
+        self._step_times = deque[float](maxlen=3)
 
     def launch(self, scheduled: SchedulerOutput) -> None:
         for swapper in self._swappers:
             swapper.launch(scheduled)
 
-    @torch.inference_mode()
-    def launch_while_waiting(self) -> None:
+    def launch_queued(self) -> None:
+        """The step should take as long as the last ones, of which one may have followed a pause."""
+        self._step_times.append(time.monotonic())
+        step_s = min((end - start for start, end in pairwise(self._step_times)), default=0)
         for swapper in self._swappers:
-            swapper.launch_while_waiting()
+            swapper.launch_queued(step_s)
 
     def poll(self) -> list[int]:
         return [page for swapper in self._swappers for page in swapper.poll()]

@@ -114,6 +114,8 @@ class ModelRunner:
         if self.limits.overlaps:  # Only rank 0 samples, and the host has not seen its latest ids.
             self._group.broadcast(self._inputs.sampled_ids)
         batch = self._inputs.write(rows, shape)
+        if self._host_cache:
+            self._host_cache.launch_queued()
         metadata, last_hidden, logits = batch.groups[0], None, None
         last: Tensor | slice = slice(len(rows))
         if metadata.num_prefills:
@@ -165,8 +167,6 @@ class ModelRunner:
 
         @cache
         def wait() -> RunnerOutput:
-            if host_cache:
-                host_cache.launch_while_waiting()
             wait_for_device()
             return RunnerOutput(
                 pending.read() if pending else [],

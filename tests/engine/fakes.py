@@ -111,6 +111,7 @@ class FakeRunner:
             self._slots[slot] = adapter
         assert all(self._slots.count(row.adapter) == 1 for row in scheduled.rows if row.adapter)
         self._swapper.launch(scheduled)
+        self._swapper.launch_queued(0)
         for stream in self._side_streams if self.limits.num_host_pages else ():
             stream.advance(self.num_swaps_a_step())
         self._states, self._prompt_logprobs, self._written = [], {}, {}

@@ -3,14 +3,16 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from exserve.engine import loading
+from exserve.engine.kv_cache.host_pool import SWAP_BATCH, HostBackedPool
 from exserve.engine.kv_cache.spec import CacheGroup
-from exserve.engine.kv_cache.swapping import MAX_IN_FLIGHT, MIN_LAUNCHES, Swapper
+from exserve.engine.kv_cache.swapping import BATCH_S, MAX_IN_FLIGHT, Swapper
 from exserve.engine.runners import host_cache
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.scheduling.output import PageCopy, ScheduledRequest, SchedulerOutput
@@ -114,28 +116,42 @@ def test_a_short_prompt_finds_its_pages_swapped_out_already():
     assert not {copy.source for copy in step.copies} & set(step.rows[0].page_tables[0])
 
 
-def test_a_long_series_of_swaps_is_launched_only_while_the_host_would_wait():
-    limits, launched = small_runner().limits, []
+@pytest.mark.parametrize(("step_s", "expected"), [(0, 1), (1.5 * BATCH_S, 1), (3.5 * BATCH_S, 3)])
+def test_a_step_launches_as_many_batches_each_way_as_end_within_it(step_s, expected):
+    limits = replace(small_runner().limits, num_pages=100)
+    cache = [{"page": page} for page in range(200)]
+    main, to_host, to_device = (FakeStream(cache, 1) for _ in range(3))
+    swapper = Swapper(limits, main, to_host, to_device)
+    pairs = [(PageCopy(page, 150 + page), PageCopy(100 + page, 50 + page)) for page in range(20)]
+    swapper.launch(SchedulerOutput((), sum(pairs, ())))
+    for number in 1, 2:
+        swapper.launch_queued(step_s)
+        to_host.advance(1000)
+        to_device.advance(1000)
+        assert sum(each["page"] < 100 for each in cache[100:]) == number * expected
+        assert sum(each["page"] >= 100 for each in cache[:100]) == number * expected
 
-    class Stream:
-        batch_size, copy, wait = 1, launched.extend, staticmethod(lambda event: None)
 
-        def record(self):
-            return Event()
+def test_a_long_hit_takes_no_page_whose_swap_out_is_the_batch_before():
+    pool = HostBackedPool(64, 256, 0)
 
-    class Event:
-        def query(self):
-            return len(launched) >= 7
+    def fill(label):
+        pages = [pool.allocate() for _ in range(64)]
+        for page in pages:
+            pool.publish(page, bytes([label, page]) * 10)
+            pool.release(page)
 
-    swapper = Swapper(limits, Stream(), Stream(), Stream())
-    swaps = tuple(PageCopy(limits.num_pages + page, page) for page in range(20))
-    swapper.launch(SchedulerOutput((), swaps))
-    assert len(launched) == MIN_LAUNCHES
-    swapper.launch_while_waiting()
-    assert len(launched) == 7
-    assert sorted(swapper.poll()) == list(range(7, 20))
-    swapper.launch(SchedulerOutput((ScheduledRequest(0, 0, [0], ([15],)),), ()))
-    assert launched == list(swaps[:16])
+    fill(1)
+    fill(2)
+    saved = tuple(copy.target for copy in pool.take_copies())
+    for page in saved:
+        pool.hold(page)
+    pool.swap_in(saved)
+    copies = pool.take_copies()
+    batches = [copies[start : start + SWAP_BATCH] for start in range(0, len(copies), SWAP_BATCH)]
+    assert len(copies) == 128
+    for first, second in pairwise(batches):
+        assert {copy.source for copy in first}.isdisjoint(copy.target for copy in second)
 
 
 def test_no_more_is_launched_until_earlier_swaps_end_or_a_step_needs_it():
@@ -145,9 +161,8 @@ def test_no_more_is_launched_until_earlier_swaps_end_or_a_step_needs_it():
     swapper = Swapper(limits, main, to_host, to_device)
 
     def num_moved_after(*rows, copies=()):
-        main.copy([(0, 0)])  # The step before, which has not ended.
         swapper.launch(SchedulerOutput(rows, copies))
-        swapper.launch_while_waiting()
+        swapper.launch_queued(1000)
         assert swapper.poll()
         to_device.advance(1000)
         return sum(each["page"] >= 100 for each in cache[:100])
@@ -161,7 +176,7 @@ def test_no_more_is_launched_until_earlier_swaps_end_or_a_step_needs_it():
 
 @pytest.mark.parametrize("overlaps", [True, False])
 def test_swaps_that_are_launched_while_a_step_runs_lose_nothing(tiny_folder, monkeypatch, overlaps):
-    """The CPU's events have always ended, so its host would never wait as a GPU's does."""
+    """The CPU's events have always ended, so here they lag as a GPU's do."""
     rng = random.Random(0)
     prefixes = [tuple(rng.choices(range(1000), k=300)) for _ in range(4)]
     requests = [EngineCoreRequest(i, (*prefixes[i % 4], i), 3 + i, GREEDY) for i in range(10)]
