@@ -21,7 +21,8 @@ class HostBackedPool(PagePool):
     """Swaps out each page that it evicts, and drops the host's least recently used.
 
     The next `num_ahead` pages to be evicted are swapped out ahead of time, as an operating system
-    cleans dirty pages, so that whoever takes one need not wait. The rest are in one tier only.
+    cleans dirty pages, so that whoever takes one need not wait. A page that is swapped in stays on
+    the host too, so evicting it again takes no swap. A small host drops such pages first.
     """
 
     def __init__(self, num_pages: int, num_host_pages: int, num_ahead: int) -> None:
@@ -31,11 +32,11 @@ class HostBackedPool(PagePool):
         """The device's pages whose swaps are not known to have ended."""
         self._host_pages = range(num_pages, num_pages + num_host_pages)
         self._num_ahead = min(num_ahead, num_host_pages // 4)
+        self._is_inclusive = num_host_pages >= 2 * num_pages
         self._host_index = PageIndex()
         self._saved: OrderedDict[bytes, int] = OrderedDict()
         """Host pages by content, least recently used first. It lacks those that a hit holds."""
         self._empty = deque(self._host_pages)
-        """First in, first out, so that a page is not written while its last swap still reads it."""
 
     @property
     def num_used_host_pages(self) -> int:
@@ -92,10 +93,10 @@ class HostBackedPool(PagePool):
             self._swap_out(islice(self._free, len(batch) + lead))
             for source in batch:
                 moved[source] = target = super().allocate()
-                self._index.add(target, self._host_index.contents[source])
-                self._host_index.remove(source)
+                self._index.add(target, content := self._host_index.contents[source])
                 self._copies.append(PageCopy(source, target))
-            self._empty += batch
+                self._saved[content] = source
+                self._saved.move_to_end(content, last=self._is_inclusive)
         self.num_swapped_in += len(moved)
         self.swapping.update(moved.values())
         return tuple(moved.get(page, page) for page in pages)

@@ -133,7 +133,7 @@ def test_adapters_weigh_what_the_engine_then_holds(tmp_path, tiny_folder, monkey
 def test_the_host_cache_is_weighed_against_the_host_s_memory(large):
     machine = replace(HEALTHY, free_memory=40 * GIB)
     found = verdict(case(large(15), machine, host_cache="32GiB"))
-    assert (found.level, "262,144 more tokens" in found.text) == ("ok", True)
+    assert (found.level, "262,144 tokens" in found.text) == ("ok", True)
     assert verdict(case(large(15), machine, host_cache="32GiB", replicas=2)).level == "warning"
     assert verdict(case(large(15), machine, host_cache="48GiB")).level == "problem"
     assert "less than one page" in verdict(case(large(15), machine, host_cache="2MiB")).text

@@ -58,6 +58,19 @@ def test_two_conversations_take_turns_with_a_host_that_has_room_for_one():
     assert min(hits[2:]) == 389
 
 
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_conversation_that_came_from_a_large_host_is_not_swapped_out_again(is_full):
+    core = core_on(small_runner(num_host_pages=60))
+    for number in range(100, 105) if is_full else ():
+        run(core, chat(number, text(390, number), 1))
+    counts = []
+    for turn in range(8):
+        hit = num_cached(core, chat(turn, text(390, turn % 2), 1))
+        counts.append(core.stats.num_swapped_out)
+    assert hit == 389
+    assert counts[-1] - counts[3] <= 4  # A turn's last page is a new one.
+
+
 def test_a_full_host_drops_the_end_of_a_prompt_before_its_beginning():
     core = core_on(small_runner(num_host_pages=10))
     run(core, chat(0, text(390, 0), 1), chat(1, text(390, 1), 1))

@@ -130,7 +130,7 @@ def judge_fit(case: Case) -> Iterator[Finding]:
 def _judge_host_cache(case: Case, limits: EngineLimits) -> Finding:
     config, free = case.config, case.machine.free_memory
     num_bytes, num_tokens = config.host_cache or 0, limits.num_host_pages * limits.page_size
-    text = f"{size(num_bytes)} holds about {num_tokens:,} more tokens"
+    text = f"{size(num_bytes)} holds about {num_tokens:,} tokens"
     if num_bytes * config.max_replicas <= free:
         return Finding("ok", "host cache", text)
     if num_bytes > free:
