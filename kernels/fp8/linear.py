@@ -23,6 +23,8 @@ from exserve.kernels.norm import reorder
 
 _PANELS_AT_LOAD = 16
 """So many are dequantized at a time, to choose their scales."""
+MIN_FP8_TOKENS_ON_HOPPER = 65
+"""For a shorter step, the CUDA GEMM in 16 bits is faster than Triton's in FP8."""
 
 
 def fp8_linear(linear: Linear, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -98,6 +100,8 @@ class _Packed(_Fp8Linear):
         super().__init__(short, bias, dtype)
         self._matrix = matrix = short.matrix
         self._fusing = short
+        if short.is_on_hopper:
+            self.min_fp8_tokens = MIN_FP8_TOKENS_ON_HOPPER
         if matrix.run == 2:
             places = torch.arange(len(matrix.order)).to(matrix.order)
             self._widening = places.view(-1, 2, 4, 2).transpose(1, 2).flatten()

@@ -25,7 +25,7 @@ class PackedLinear:
         self.order = None if matrix.is_in_plain_order else matrix.order
         self.matrix = matrix
         self._bias = bias
-        self._is_on_hopper = hopper.can_multiply(matrix, matrix.num_outputs)
+        self.is_on_hopper = hopper.can_multiply(matrix, matrix.num_outputs)
         self._can_gate = bias is None and hopper.can_gate(matrix, matrix.num_outputs // 2)
         # Slices of equal size, since cuBLAS would be slow on a narrow remainder.
         most_panels = max(MAX_SCRATCH_BYTES // (2 * TILE * len(matrix.order)), 1)
@@ -56,7 +56,7 @@ class PackedLinear:
     def _splits_on_hopper(self, x: Tensor) -> int | None:
         """`None` where the CUDA kernel is not the one to use."""
         is_faster = self.matrix.has_zero_points or len(x) <= hopper.MAX_EXL2_TOKENS
-        if not (self._is_on_hopper and is_faster):
+        if not (self.is_on_hopper and is_faster):
             return None
         return hopper.choose_splits(len(x), x.shape[1] // TILE, self.num_outputs)
 
@@ -74,7 +74,7 @@ class PackedLinear:
         return self.matrix.num_outputs
 
     def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
-        if self._is_on_hopper:
+        if self.is_on_hopper:
             return hopper.gemm(x, self.matrix, self._bias, tiling.num_splits)
         return gemm(x, self.matrix, self._bias, tiling)
 

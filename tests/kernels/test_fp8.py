@@ -34,7 +34,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 LONG = MAX_FUSED_TOKENS + 1
-TOKEN_COUNTS = [33, LONG, *([64, 100, 300] if HAS_GPU else [])]
+TOKEN_COUNTS = [33, LONG, *([64, 65, 100, 300] if HAS_GPU else [])]
 BOUND = 8e-3
 """A few roundings fall the other way. Leaving either operand unrounded would give over 0.02."""
 
@@ -66,7 +66,7 @@ def rounded(x):
 
 def assert_multiplies(linear, weight, bias=0, token_counts=TOKEN_COUNTS, dtype=torch.float16):
     """weight: [inputs, outputs], as the tensor cores are to see it."""
-    for num_tokens in token_counts:
+    for num_tokens in {max(each, linear.min_fp8_tokens) for each in token_counts}:
         x = noise(num_tokens, len(weight), device=weight.device, dtype=dtype)
         x *= 1 + torch.arange(num_tokens, device=x.device)[:, None] % 7
         output = linear(reference.reorder(x, linear.fp8_order, FP8))
@@ -76,10 +76,10 @@ def assert_multiplies(linear, weight, bias=0, token_counts=TOKEN_COUNTS, dtype=t
             assert relative_error(own.float().sum(0), output.float().sum(0)) < BOUND
 
 
-def as_multiplied(linear, weight, token_counts=TOKEN_COUNTS):
+def as_multiplied(linear, weight):
     """The rounded weights, read back through the GEMM. Each must be a neighbour of the true one."""
     eye = torch.eye(len(weight), device=weight.device).half()
-    inputs = eye.repeat(-(-min(token_counts) // len(eye)), 1)
+    inputs = eye.repeat(-(-linear.min_fp8_tokens // len(eye)), 1)
     found = linear(reference.reorder(inputs, linear.fp8_order, FP8)).float().sum(0)[: len(eye)]
     assert ((found - weight).abs() <= weight.abs() / 15 + weight.abs().amax(0) / 500).all()
     assert relative_error(found, weight) < 0.027
@@ -133,11 +133,11 @@ def test_gptq_with_a_bias_in_slices_and_after_an_activation(on_hopper, device, m
     linear = fp8_linear(exact, bias, bias.dtype)
     assert_multiplies(linear, weight, bias)
 
-    gate_up = noise(2, 33, 512, device=device, dtype=torch.float32)
+    gate_up = noise(2, linear.min_fp8_tokens, 512, device=device, dtype=torch.float32)
     x = reference.act_and_mul(gate_up, "silu", bias.dtype)
     output = linear.after_activation(gate_up, "silu", bias.dtype)
     assert relative_error(output.float().sum(0), linear(x).float().sum(0)) < BOUND
-    assert torch.equal(linear(x[:32]), exact(x[:32]))
+    assert torch.equal(linear(x[:-1]), exact(x[:-1]))
 
 
 @pytest.mark.parametrize("is_compact", [False, True])
@@ -162,7 +162,7 @@ def test_other_scaled_weights_are_expanded_for_long_steps(kind, device, monkeypa
     monkeypatch.setattr(fp8, "MAX_SCRATCH_BYTES", 128 * 192)
     matrix = random_matrix(kind, 144, 192, device, act_order=kind == "int4")
     linear = fp8_linear(scaled_linear([matrix], None), None, torch.float16)
-    assert_multiplies(linear, as_multiplied(linear, matrix.decode(), [LONG]), 0, [LONG])
+    assert_multiplies(linear, as_multiplied(linear, matrix.decode()), 0, [LONG])
 
 
 def test_exl3_with_padding_between_matrices_and_a_bias(device):
@@ -170,7 +170,7 @@ def test_exl3_with_padding_between_matrices_and_a_bias(device):
     matrices = [random_stored(size, 192, ("mul1", 4), generator, device)[0] for size in (64, 96)]
     weight, bias = torch.cat([each.decode() for each in matrices], 1), noise(160, device=device)
     plain, biased = (fp8_linear(Exl3Linear(matrices, b), b, bias.dtype) for b in (None, bias))
-    assert_multiplies(biased, as_multiplied(plain, weight, [LONG]), bias, [LONG])
+    assert_multiplies(biased, as_multiplied(plain, weight), bias, [LONG])
 
 
 def test_a_matrix_whose_sizes_cublas_refuses_stays_in_16_bits(device):
@@ -186,7 +186,7 @@ def test_the_decoder_is_as_near_to_16_bits_as_its_emulation_is(device, tmp_path,
 
     def logits(backend, bits, dtype):
         backend = replace(backend, activation_bits=bits)
-        return decoder_logits(checkpoint, backend, dtype, [(20, 33)], device)
+        return decoder_logits(checkpoint, backend, dtype, [(20, 65)], device)
 
     exact = logits(plain, 16, torch.float32)
     emulated = relative_error(logits(plain, 8, torch.float32), exact)

@@ -63,7 +63,7 @@ def test_a_padded_matrix_leaves_its_adapters_to_another_launch(
     linear = exl2_linear([packed(MIXES[-2], 128, device)[0]], None)
     stack = filled_stack(640, (width - 16, 8, 8), (8, 8, 8), torch.float16, device)
     _, x, adapters = step(600, stack, torch.float16)
-    linear._is_on_hopper = True
+    linear.is_on_hopper = True
     monkeypatch.setattr("exserve.kernels.gemm.linear.shrink", lambda *_: None)
     monkeypatch.setattr(gemm, "gemm", lambda *_: x)
     assert (linear.fused(x, stack, adapters, False) is x) == is_fused
