@@ -18,11 +18,13 @@ DECODE_SIZES = (1, 2, 3, 4, 8, 12, 16, 24)
 MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512)
 LONG_MIXED_SIZES, LONG_MIXED_ROWS = (640, 768, 896, 1024), 64
 """A longer step keeps the device busy for longer than its launches take."""
+FP8_MIXED_SIZES = tuple(range(1280, 3073, 256))
+"""With 8-bit activations that takes more tokens, since there are more launches and less work."""
 MAX_PREFILLS = 8
 
 
 def graph_shapes(
-    limits: EngineLimits, with_prefills: bool, with_adapters: bool = False
+    limits: EngineLimits, with_prefills: bool, with_adapters: bool = False, with_fp8: bool = False
 ) -> list[BatchShape]:
     """The shapes worth capturing, each before any larger one that would hold the same batch."""
     most_rows = limits.max_batch_size
@@ -36,7 +38,8 @@ def graph_shapes(
                 shapes.append(BatchShape(size, num_rows, num_decodes, MAX_PREFILLS))
     if with_prefills and limits.captures_long_steps:
         num_rows = min(most_rows, LONG_MIXED_ROWS)
-        shapes += [BatchShape(size, num_rows, num_rows, MAX_PREFILLS) for size in LONG_MIXED_SIZES]
+        long_sizes = LONG_MIXED_SIZES + (FP8_MIXED_SIZES if with_fp8 else ())
+        shapes += [BatchShape(size, num_rows, num_rows, MAX_PREFILLS) for size in long_sizes]
     if with_adapters:  # Graphs of their own, so that steps without an adapter pay for none.
         shapes += [shape._replace(has_adapters=True) for shape in shapes]
     return shapes

@@ -18,6 +18,7 @@ from exserve.engine.models.architecture import Architecture
 from exserve.engine.models.base import Model
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.runners.base import EngineLimits
+from exserve.engine.runners.cuda_graphs import FP8_MIXED_SIZES
 from exserve.engine.runners.host_cache import num_staging_pages
 from exserve.engine.sampling.sampler import MAX_LOGPROB_ROWS
 from exserve.engine.speculation.head import scratch_tokens
@@ -121,6 +122,10 @@ def limits_within(
         choices.append((*choices[-1][:2], FULL_GPU_MEMORY_FRACTION))
     for number, (max_batch_size, chunk_size, fraction) in enumerate(choices):
         step_bytes = _step_bytes(architecture, config, dtype, max_batch_size, chunk_size)
+        captures_long_steps = is_large and chunk_size >= LARGE_GPU_STEP_SIZE[1]
+        if captures_long_steps and backend.activation_bits == 8:  # Graphs have their own memory.
+            step_bytes += FP8_MIXED_SIZES[-1] * architecture.activation_width * dtype.itemsize
+            step_bytes += MAX_SCRATCH_BYTES
         rooms = [
             _cpu_room(memory, config)
             if on_cpu
@@ -167,7 +172,7 @@ def limits_within(
         max_batch_size=max_batch_size,
         chunk_size=chunk_size,
         overlaps=backend.is_async,
-        captures_long_steps=is_large and chunk_size >= LARGE_GPU_STEP_SIZE[1],
+        captures_long_steps=captures_long_steps,
         groups=groups,
         num_host_pages=_num_host_pages(config, sum(size for _, size in devices)),
         num_scratch_pages=num_scratch_pages,

@@ -17,7 +17,7 @@ from exserve.engine.sampling.params import SamplingParams
 from exserve.engine.scheduling.output import ScheduledRequest
 from exserve.engine.types import EngineCoreRequest
 from tests.engine.driving import GREEDY, open_engine_core, run
-from tests.support.devices import needs_gpu, relative_error, with_each_kernel_set
+from tests.support.devices import HAS_GPU, needs_gpu, relative_error, with_each_kernel_set
 from tests.support.tiny import write_tiny_model
 
 pytestmark = needs_gpu
@@ -84,6 +84,29 @@ def test_a_replay_equals_eager_execution_at_every_size(exl2_folder, kernel_set):
         assert torch.equal(changed_heads(memory), changed_heads(eager_memory))
         # exllamav2 adds with atomics, in an order that varies.
         assert backend.matmul_name == "exllamav2" or torch.equal(replayed, padded[: len(unpadded)])
+
+
+@pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="no FP8")
+def test_long_graphs_with_8_bit_activations_score_a_prompt_as_launches_do(exl2_folder, monkeypatch):
+    def scores():
+        settings = {"activation_bits": 8, "max_batch_size": 8, "chunk_size": 8192}
+        core = open_engine_core(exl2_folder, vocab_size=1000, device="cuda", **settings)
+        rng = random.Random(0)
+        prompts = [tuple(rng.choices(range(1000), k=300)) for _ in range(7)]
+        requests = (
+            EngineCoreRequest(i, each, 0, wants_prompt_logprobs=True)
+            for i, each in enumerate(prompts)
+        )
+        results = run(core, *requests)
+        return torch.tensor([[s.logprob for s in each.start.prompt_logprobs] for each in results])
+
+    shapes, replay = [], CudaGraphs.replay
+    monkeypatch.setattr("exserve.engine.runners.memory.LARGE_GPU_BYTES", 0)
+    monkeypatch.setattr(CudaGraphs, "replay", lambda *a: shapes.append(a[1]) or replay(*a))
+    graphed = scores()
+    assert shapes[-1].num_tokens == 2304
+    monkeypatch.setattr(CudaGraphs, "fit", lambda *_: None)
+    assert relative_error(graphed, scores()) < 1e-2
 
 
 def test_embeddings_in_host_memory_change_nothing(exl2_folder, monkeypatch):

@@ -76,7 +76,11 @@ def test_what_takes_more_memory_leaves_less_cache(settings):
     assert limits(LLAMA_8B, 5, 24, 1, settings).num_pages < limits(LLAMA_8B, 5, 24).num_pages
 
 
-@pytest.mark.parametrize(("card_gib", "most_tokens"), [(24, 512), (80, 1024)])
-def test_only_a_large_card_has_graphs_of_long_steps(card_gib, most_tokens):
-    shapes = graph_shapes(limits(LLAMA_8B, 5, card_gib, 1, {"chunk_size": 8192}), True)
+@pytest.mark.parametrize(
+    ("card_gib", "with_fp8", "most_tokens"),
+    [(24, False, 512), (24, True, 512), (80, False, 1024), (80, True, 3072)],
+)
+def test_only_a_large_card_has_graphs_of_long_steps(card_gib, with_fp8, most_tokens):
+    own = limits(LLAMA_8B, 5, card_gib, 1, {"chunk_size": 8192})
+    shapes = graph_shapes(own, True, with_fp8=with_fp8)
     assert max(shape.num_tokens for shape in shapes) == most_tokens
