@@ -19,7 +19,7 @@ INLINE Tile<BITS> receive(const Stages& stages, int index, u32 which, u32 thread
     const u32 block = 4 * index + thread % 4;
     const u32 header = HAS_ONE_HEADER ? 0 : a.group_of(block) - a.group_of(4 * index);
     mbarrier_wait(stages.full(), stages.ring.parity);
-    if constexpr (IS_GATED) return {stages.slot(0), stages.slot(1), thread, header};
+    if constexpr (IS_GATED && !EXCHANGES) return {stages.slot(0), stages.slot(1), thread, header};
     else return {stages.slot(which), thread % TILE, header};
 }
 
@@ -104,6 +104,7 @@ INLINE void compute(Stages& stages, const Work& work, u32 which, u32 thread) {
     Sums<ROWS / 2> sums = {};
     pin(sums[0]), pin(sums[1]);
     multiply(sums, stages, work, which, thread);
+    if constexpr (EXCHANGES) exchange(sums, stages.control().exchanged, which, thread);
     finish(sums, stages.a, work, which, thread);
 }
 

@@ -45,7 +45,7 @@ takes over half of the shared memory, or some multiprocessors would get two bloc
 GROUPED_SHARED_BYTES = 128 * 1024
 """The most for blocks of up to 32 pairs, so that a shared expert's kernels fit beside it."""
 
-_NUM_THREADS, _MIN_STAGES, _MAX_STAGES, _CONTROL_BYTES = 384, 3, 16, 7 * 1024
+_NUM_THREADS, _MIN_STAGES, _MAX_STAGES = 384, 3, 16
 _POINTERS = (
     "x words headers panels bias output weights expert_ids table pairs "
     "shrunk lora_b owners first_ranks adapters"
@@ -83,7 +83,7 @@ def can_multiply(matrix: PackedMatrix, num_outputs: int) -> bool:
 
 def can_gate(matrix: PackedMatrix, num_outputs: int) -> bool:
     """Whether one launch can give `silu(gate) * up`, where each of the two has so many outputs."""
-    return runs_on(matrix.words) and matrix.has_zero_points and num_outputs % TILE == 0
+    return runs_on(matrix.words) and num_outputs % TILE == 0
 
 
 def can_adapt(stack: LoraStack) -> bool:
@@ -159,14 +159,15 @@ def launch(
     is_grouped, shared_bytes = "expert_ids" in fields, BUDGETS[tokens].shared_bytes
     if is_grouped and tokens <= 32:
         shared_bytes = GROUPED_SHARED_BYTES
-    shared_bytes = max(shared_bytes, _MIN_STAGES * stage_bytes + _CONTROL_BYTES)
+    control_bytes = _control_bytes(header_words, is_gated)
+    shared_bytes = max(shared_bytes, _MIN_STAGES * stage_bytes + control_bytes)
     arguments = _Arguments(
         *map(address, (x, matrix.words, matrix.headers, matrix.panels, bias, output)),
         num_tiles=x.shape[-1] // TILE,
         num_splits=len(output),
         num_groups=num_groups,
         reciprocal=matrix.reciprocal,
-        num_stages=min((shared_bytes - _CONTROL_BYTES) // stage_bytes, _MAX_STAGES),
+        num_stages=min((shared_bytes - control_bytes) // stage_bytes, _MAX_STAGES),
         slot_bytes=slot_bytes,
         is_fp32=output.dtype == torch.float32,
         gain=matrix.gain,
@@ -200,5 +201,10 @@ def macros(
         "REGISTERS": budget.registers,
         "PRODUCER_REGISTERS": budget.producer_registers,
         "STEPS": budget.steps,
-        "CONTROL_BYTES": _CONTROL_BYTES,
+        "CONTROL_BYTES": _control_bytes(header_words, is_gated),
     }
+
+
+def _control_bytes(header_words: int, is_gated: bool) -> int:
+    """Room for a `Control`."""
+    return 1024 * (11 if is_gated and header_words != GPTQ_HEADER_WORDS else 7)

@@ -13,6 +13,28 @@ constexpr int place_of(int number) { return number / 2 * 4 + number % 2; }
 
 INLINE u32 row_of(int number) { return number / 2 * 8 + threadIdx.x % 4 * 2 + number % 2; }
 
+// The first warpgroup gets the first two of each four outputs, and the second gets the others.
+template <int SIZE>
+INLINE void exchange(Sums<SIZE>& sums, float4* exchanged, u32 which, u32 thread) {
+    const auto meet = [&] { barrier_sync(1 + thread / 32 % 4, 64); };
+#pragma unroll
+    for (int first = 0; first < SIZE; first += 4) {
+        float v[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) v[i] = which ? sums[0][first + i] : sums[1][first + i];
+        exchanged[thread] = {v[0], v[1], v[2], v[3]};
+        meet();
+        const float4 other = exchanged[thread ^ 128];
+        meet();
+        const float theirs[4] = {other.x, other.y, other.z, other.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            sums[0][first + i] = which ? theirs[i] : sums[0][first + i];
+            sums[1][first + i] = which ? sums[1][first + i] : theirs[i];
+        }
+    }
+}
+
 // LoRA's expand GEMM for one sum, over the ranks of the adapters that the block's tokens use.
 template <int SIZE>
 INLINE void add_lora(
@@ -87,7 +109,8 @@ INLINE void store_swiglu(const Sums<SIZE>& sums, const Arguments& a, const Work&
 // `thread` is one of the 256 that multiply, and `which` its warpgroup.
 template <int SIZE>
 INLINE void finish(Sums<SIZE>& sums, const Arguments& a, const Work& work, u32 which, u32 thread) {
-    const u32 column = work.first_output + thread / 4 * (IS_GATED ? 2 : 4);
+    u32 column = work.first_output + thread / 4 * (IS_GATED ? 2 : 4);
+    if constexpr (EXCHANGES) column = work.first_output + thread % 128 / 4 * 4 + 2 * which;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
 #pragma unroll

@@ -11,6 +11,7 @@ constexpr int EARLY_STAGES = 2;
 struct Control {
     u64 full[MAX_STAGES], empty[MAX_STAGES];
     Queue queue;
+    float4 exchanged[EXCHANGES ? 256 : 1];
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);
 

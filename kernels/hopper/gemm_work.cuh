@@ -5,6 +5,10 @@
 #pragma once
 #include "gemm_tile.cuh"
 
+// In EXL2 a gate's tile and an up's may differ in width, so no thread can take a half of each. Each
+// warpgroup takes one panel, and afterwards they exchange half of their sums.
+constexpr bool EXCHANGES = IS_GATED && !HAS_ZERO_POINTS;
+
 // gemm.py says what these hold.
 struct Arguments {
     const uint4* x;

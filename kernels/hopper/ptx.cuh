@@ -33,6 +33,11 @@ INLINE void acquire_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// `__syncthreads` for some of a block's warps. Barrier 0 is that of the whole block.
+INLINE void barrier_sync(u32 number, u32 num_threads) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(num_threads) : "memory");
+}
+
 INLINE void mbarrier_init(u32 barrier, int num_arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(num_arrivals));
 }

@@ -32,15 +32,30 @@ def gptq(num_inputs, num_outputs, group_size=128):
     return gptq_linear([GptqMatrix.from_stored(**tensors, zero_offset=1)], None), exact.T.cuda()
 
 
+def exl2_pair(is_compact):
+    """A gate and an up projection with one order of inputs, whose tiles differ in width."""
+    mixes = [(8, 128, 32), (4, 256, 128), (2, 256, 64)], [(5, 384, 64), (3, 256, 32)]
+    matrices, weights = zip(*(packed(mix, 1152, "cuda") for mix in mixes), strict=True)
+    return exl2_linear(matrices, None, is_compact), torch.cat(weights, 1)
+
+
+GATED = {
+    "GPTQ": lambda: gptq(640, 2 * 1152, 64),
+    "EXL2": lambda: exl2_pair(False),
+    "compact EXL2": lambda: exl2_pair(True),
+}
+
+
 @pytest.mark.parametrize("tokens", gemm.BUDGETS)
 @pytest.mark.parametrize(
     "kind",
     [
         {"header_words": 0},
+        {"header_words": 0, "is_gated": True},
         {"header_words": GPTQ_HEADER_WORDS, "has_one_header": False},
         {"header_words": GPTQ_HEADER_WORDS, "is_grouped": True, "is_gated": True},
     ],
-    ids=["EXL2", "small groups", "gated experts"],
+    ids=["EXL2", "gated EXL2", "small groups", "gated experts"],
 )
 def test_it_compiles_with_overlapped_multiplications(tokens, kind):
     report = compiler_report("gemm", gemm.macros(tokens, **kind))
@@ -85,9 +100,10 @@ def test_every_block_size_gives_the_bits_of_the_triton_gemm(header_words, num_sp
 
 
 @needs_hopper
-@pytest.mark.parametrize("num_tokens", [1, 13, 40, 5000])
-def test_swiglu_in_the_same_launch(num_tokens):
-    (linear, weight), x = gptq(256, 2 * 1152, 64), noise(num_tokens, 256, device="cuda")
+@pytest.mark.parametrize("num_tokens", [1, 13, 20, 40, 5000])
+@pytest.mark.parametrize("kind", GATED)
+def test_swiglu_in_the_same_launch(kind, num_tokens):
+    (linear, weight), x = GATED[kind](), noise(num_tokens, 640, device="cuda")
     gate, up = (x.float() @ weight).chunk(2, dim=1)
     actual = gemm.gemm(reference.reorder(x, linear.order), linear.matrix, None, 1, is_gated=True)
     assert max(map(relative_error, actual[0][::7], (functional.silu(gate) * up)[::7])) < 2e-3
