@@ -38,6 +38,9 @@ class AttentionMetadata:
     each row's shared keys, and then each member's shared keys, its row, and its rank in its group.
     The rest is 0. Shared keys are whole pages, and never include a row's own token.
     """
+    nums_later_drafts: Tensor | None = None
+    """[most rows]: how many of the rows after each are its sequence's drafts, with as many shared
+    keys. It is `None` in an engine without speculation."""
 
 
 class ClampedSwiglu(NamedTuple):

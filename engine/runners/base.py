@@ -39,6 +39,7 @@ class EngineLimits:
     """Beyond `num_pages`, for a draft head. The scheduler never sees them."""
     captures_long_steps: bool = False
     """Their CUDA graphs take memory that only a large card has to spare."""
+    verifies_drafts: bool = False
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

@@ -19,7 +19,11 @@ from exserve.engine.layers.base import ForwardBatch, ImageBlock
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.runners.outcomes import list_outcomes, pick_outcomes
 from exserve.engine.runners.page_tables import PageTables, find_slots
-from exserve.engine.runners.shared_prefixes import NUM_LINES, write_shared_prefixes
+from exserve.engine.runners.shared_prefixes import (
+    NUM_LINES,
+    write_later_drafts,
+    write_shared_prefixes,
+)
 from exserve.engine.runners.transfer import upload, upload_into
 from exserve.engine.scheduling.output import ScheduledRequest
 from exserve.kernels.metadata import PADDING_SLOT, AttentionMetadata
@@ -55,7 +59,7 @@ class InputBatch:
         self, limits: EngineLimits, groups: Sequence[KernelPages | None], device: torch.device
     ) -> None:
         """groups: `None` for a group of states, whose entries go to the kernels as they are."""
-        self._groups = groups
+        self._groups, self._verifies_drafts = groups, limits.verifies_drafts
         self._max_rows = max_rows = limits.max_batch_size
         max_tokens = max_rows + limits.chunk_size
         self._page_tables = PageTables(groups, max_rows, limits.context_len, device)
@@ -72,7 +76,8 @@ class InputBatch:
 
         sizes = [max_tokens, max_tokens + len(self.sampled_ids), max_tokens, max_rows + 1, max_rows]
         sizes += [max_tokens] * len(groups)
-        sizes += [max_rows * (NUM_LINES if each else len(StateEntries._fields)) for each in groups]
+        num_lines, num_entries = NUM_LINES + limits.verifies_drafts, len(StateEntries._fields)
+        sizes += [max_rows * (num_lines if each else num_entries) for each in groups]
         bounds = [0, *accumulate(map(_aligned, sizes))]
         self._num_fixed = bounds[-1]
         self._list_outcomes = partial(list_outcomes, groups, bounds[2], bounds[4], bounds[5:-1])
@@ -121,7 +126,10 @@ class InputBatch:
             slots[real] = find_slots(group, tables, positions[real], ends, num_decodes)
             if index not in self._windowed:
                 contents = changes.contents[index][:num_decodes]
-                write_shared_prefixes(of_rows.reshape(NUM_LINES, -1), contents, starts, group)
+                lines = of_rows.reshape(-1, self._max_rows)
+                write_shared_prefixes(lines[:NUM_LINES], contents, starts, group)
+                if self._verifies_drafts:
+                    write_later_drafts(lines[-1], rows[:num_decodes], lines[0].tolist())
         if any(shifts := [row.rope_shift for row in rows]):  # Only now, since slots go by place.
             positions[real] += np.array(shifts, np.int32)[owners]
 
@@ -204,10 +212,17 @@ class InputBatch:
         groups = []
         for index, group in enumerate(self._groups):
             slots, of_rows = of_groups[index :: len(self._groups)]
-            table = self._page_tables.tables[index] if group else of_rows.view(self._max_rows, -1)
-            shared = of_rows.view(NUM_LINES, -1) if group else None
+            own = partial(metadata, slot_mapping=slots[tokens])
+            if group is None:
+                groups.append(own(page_table=of_rows.view(self._max_rows, -1)[rows]))
+                continue
+            lines = of_rows.view(-1, self._max_rows)
             groups.append(
-                metadata(slot_mapping=slots[tokens], page_table=table[rows], shared_prefixes=shared)
+                own(
+                    page_table=self._page_tables.tables[index][rows],
+                    shared_prefixes=lines[:NUM_LINES],
+                    nums_later_drafts=lines[-1] if self._verifies_drafts else None,
+                )
             )
         return ForwardBatch(
             token_ids[tokens], adapters[tokens] if shape.has_adapters else None, tuple(groups)

@@ -173,6 +173,7 @@ def limits_within(
         chunk_size=chunk_size,
         overlaps=backend.is_async,
         captures_long_steps=captures_long_steps,
+        verifies_drafts=config.speculation is not None,
         groups=groups,
         num_host_pages=_num_host_pages(config, sum(size for _, size in devices)),
         num_scratch_pages=num_scratch_pages,

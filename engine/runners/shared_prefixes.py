@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from exserve.engine.kv_cache.pool import common_prefix_length
 from exserve.engine.kv_cache.storage import KernelPages
 from exserve.engine.runners.page_tables import PAGE_BYTES
+from exserve.engine.scheduling.output import ScheduledRequest
 
 NUM_LINES = 4
 """Of `AttentionMetadata.shared_prefixes`."""
@@ -61,6 +62,17 @@ def write_shared_prefixes(
     lines[0, rows] = lengths
     ranks = np.arange(len(rows)) - (sizes.cumsum() - sizes).repeat(sizes)
     lines[1:, : len(rows)] = lengths, rows, ranks
+
+
+def write_later_drafts(
+    counts: NDArray[np.int32], decodes: Sequence[ScheduledRequest], nums_shared: list[int]
+) -> None:
+    """Fill in `AttentionMetadata.nums_later_drafts`."""
+    later = [0] * len(decodes)
+    for row in range(len(decodes) - 1, 0, -1):
+        if decodes[row].draft_ids and nums_shared[row] == nums_shared[row - 1]:
+            later[row - 1] = later[row] + 1
+    counts[: len(later)], counts[len(later) :] = later, 0
 
 
 @lru_cache(maxsize=2048)

@@ -47,6 +47,7 @@ def most_partials(tile: Tile, group: int, num_rows: int, min_shares: int) -> int
 def attend_piece(
     inputs: tl.tuple,
     outputs: tl.tuple,
+    first_partial: tl.tensor,
     members: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
@@ -67,8 +68,8 @@ def attend_piece(
     """Attend to this program's piece, if it has one. Returns the number of pieces.
 
     members: the last three lines of `shared_prefixes`.
-    The partial results go behind those of the grid's splits, and `spans` gets the first one and
-    the count for each member's row.
+    The partial results are numbered from `first_partial`, and `spans` gets the first one and the
+    count for each member's row.
     """
     queries, keys, values, page_table = inputs
     partials, lse, spans = outputs
@@ -89,7 +90,7 @@ def attend_piece(
         leader = tl.sum((ends <= index).to(tl.int32))
         piece = index - tl.max(tl.where(ends <= index, ends, 0))
         count = tl.sum(tl.where(places == leader, counts, 0))
-        first_partial = tl.num_programs(1) + tl.sum(tl.where(places < leader, counts, 0))
+        own_partials = first_partial + tl.sum(tl.where(places < leader, counts, 0))
         num_pages, rank = tl.load(members + leader) // PAGE, tl.load(members + 2 * LINE + leader)
         start, end = piece * num_pages // count, (piece + 1) * num_pages // count
         pages = page_table + tl.load(members + LINE + leader) * TABLE_WIDTH
@@ -120,7 +121,7 @@ def attend_piece(
             None,
             ENTRY,
         )
-        firsts, dims = first_partial + member * count, tl.arange(0, DIMS)[None, :]
+        firsts, dims = own_partials + member * count, tl.arange(0, DIMS)[None, :]
         results = (firsts + piece) * HEADS + heads
         is_real = is_head[:, None] & (dims < HEAD_SIZE)
         tl.store(partials + results[:, None] * HEAD_SIZE + dims, acc / row_sum[:, None], is_real)

@@ -3,6 +3,9 @@
 The grid is fixed, and each program works out its own row and split from the lengths on the device.
 So one CUDA graph serves an even batch, a lone long row, and a long row among short ones. A second
 kernel merges the partial results of the rows that were split, or that share a prefix.
+
+A sequence's token and its drafts are a *run* of rows. As many of them as fill a tile of queries are
+attended to as one row, which is the last of them.
 """
 
 import torch
@@ -37,6 +40,8 @@ PROGRAMS_PER_MULTIPROCESSOR = 2
 MERGED_SPLITS, MERGED_DIMS = 16, 128
 """What a program merges at a time."""
 MERGES_PER_MULTIPROCESSOR = 4
+MAX_RUN = 4
+"""Of rows in a tile. The room for partial results grows with it."""
 
 
 def choose_tiles(dims: int, bits: int | None) -> tuple[Tiles, int]:
@@ -64,7 +69,10 @@ def attend_decodes(
     min_shares = max(num_programs * num_multiprocessors() // num_kv_heads, 1)
     # Rounding gives a row at most one split more than its shares.
     max_splits = num_rows + max(min_shares, num_rows // 2)
-    num_partials, prefixes, spans = max_splits, None, None
+    num_queries = max(16, triton.next_power_of_2(constants["GROUP"]))
+    nums_later = None if params.window else batch.nums_later_drafts
+    run = 1 if nums_later is None else min(num_queries // constants["GROUP"], MAX_RUN)
+    num_partials, prefixes, spans = run * max_splits, None, None
     tile = cascade.choose_tile(constants)
     if tile and batch.shared_prefixes is not None:
         prefixes, spans = batch.shared_prefixes, batch.seq_lens.new_empty(num_rows, 2)
@@ -73,7 +81,7 @@ def attend_decodes(
     partials = output.new_empty(num_partials, num_heads, head_size, dtype=torch.float32)
     lse = partials.new_empty(num_partials, num_heads)
     rows = max(256, triton.next_power_of_2(num_rows))
-    lengths = batch.cu_seqlens_q, batch.seq_lens, prefixes, spans, num_rows, min_shares
+    lengths = batch.cu_seqlens_q, batch.seq_lens, nums_later, prefixes, spans, num_rows, min_shares
     _decode[(num_kv_heads, max_splits)](
         queries,
         cache[0],
@@ -85,7 +93,8 @@ def attend_decodes(
         lse,
         *lengths,
         ROWS=rows,
-        QUERIES=max(16, triton.next_power_of_2(constants["GROUP"])),
+        RUN=run,
+        QUERIES=num_queries,
         LINE=None if prefixes is None else prefixes.stride(0),
         SHARED_QUERIES=tile and tile.queries,
         SHARED_KEYS=tile and tile.keys,
@@ -99,6 +108,7 @@ def attend_decodes(
         output,
         *lengths,
         rows,
+        run,
         MERGED_SPLITS,
         num_heads,
         head_size,
@@ -121,11 +131,13 @@ def _decode(
     lse: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    nums_later: tl.tensor,
     prefixes: tl.tensor,
     spans: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     QUERIES: tl.constexpr,
     LINE: tl.constexpr,
     SHARED_QUERIES: tl.constexpr,
@@ -151,14 +163,15 @@ def _decode(
     keys, values = find_head(keys, values, kv_head // SHARING, KV_HEADS // SHARING, HEAD_SIZE, BITS)
     if prefixes is not None:
         has_groups = tl.load(prefixes + LINE) > 0
-    nums_splits = _count_splits(
-        cu_seqlens_q, seq_lens, prefixes, num_rows, min_shares, ROWS, KEYS, WINDOW
+    nums_splits, is_last = _count_splits(
+        cu_seqlens_q, seq_lens, nums_later, prefixes, num_rows, min_shares, ROWS, RUN, KEYS, WINDOW
     )
     if prefixes is not None:  # noqa: SIM102 (The first test is made as the kernel compiles.)
         if has_groups:
             num_pieces = cascade.attend_piece(
                 (queries, keys, values, page_table),
                 (partials, lse, spans),
+                RUN * tl.num_programs(1),
                 prefixes + LINE,
                 num_rows,
                 min_shares,
@@ -179,7 +192,7 @@ def _decode(
             # The rows' own keys go first to the programs that had no piece.
             index = (index + tl.num_programs(1) - num_pieces) % tl.num_programs(1)
     # The batch's splits are numbered row by row. A program past the last gets no row.
-    ends = tl.cumsum(nums_splits)
+    ends = tl.cumsum(tl.where(is_last, nums_splits, 0))
     row, first = tl.sum((ends <= index).to(tl.int32)), tl.max(tl.where(ends <= index, ends, 0))
     split, num_splits = index - first, tl.max(tl.where(tl.arange(0, ROWS) == row, nums_splits, 1))
     length = tl.load(seq_lens + row, row < num_rows, 0)
@@ -189,27 +202,32 @@ def _decode(
     end = tl.minimum((oldest // KEYS + (split + 1) * num_steps // num_splits) * KEYS, length)
     pages = page_table + row * TABLE_WIDTH
     page = tl.load(pages + start // PAGE, row < num_rows, 0)
+    members, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    heads, is_head, position = kv_head * GROUP + members, members < GROUP, length - 1
+    of_output, of_partials = row * HEADS + heads, index * HEADS + heads
+    if RUN > 1:
+        back, heads = members // GROUP, kv_head * GROUP + members % GROUP
+        is_near = tl.where(row < num_rows, (back < RUN) & (back <= row), False)
+        later = tl.load(nums_later + row - back, is_near, -1)
+        is_head = later == tl.load(nums_later + row, row < num_rows, 0) + back
+        # Every row has partial results of its own, as if it had its own programs.
+        results_end = tl.sum(tl.where(tl.arange(0, ROWS) <= row, nums_splits, 0))
+        of_partials = (results_end - (back + 1) * num_splits + split) * HEADS + heads
+        of_output, position = (row - back) * HEADS + heads, position - back[:, None]
     pdl_wait()
     if row >= num_rows:
         return
 
-    members, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
-    heads = kv_head * GROUP + members
-    places = heads[:, None] * HEAD_SIZE + dims
-    is_real = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
-    q = load_queries(
-        queries, row * HEADS + heads, members < GROUP, HEAD_SIZE, DIMS, TAIL, TAIL_DIMS
-    )
     acc, row_max, row_sum = online_softmax(
-        initial_state(sinks, heads, tl.where(split == 0, members < GROUP, False), DIMS),
-        q,
+        initial_state(sinks, heads, tl.where(split == 0, is_head, False), DIMS),
+        load_queries(queries, of_output, is_head, HEAD_SIZE, DIMS, TAIL, TAIL_DIMS),
         keys,
         values,
         pages,
         page,
         start,
         end,
-        length - 1,
+        position,
         HEAD_SIZE,
         KEYS,
         PAGE,
@@ -219,26 +237,31 @@ def _decode(
         BITS,
         ENTRY,
     )
+    if RUN > 1:  # A split may hold only keys that come after a row's own.
+        row_sum = tl.where(row_sum == 0, 1, row_sum)
     acc /= row_sum[:, None]
+    is_real = is_head[:, None] & (dims < HEAD_SIZE)
     if (num_splits == 1) & (num_shared == 0):
-        store_saturated(output + row * HEADS * HEAD_SIZE + places, acc, is_real)
+        store_saturated(output + of_output[:, None] * HEAD_SIZE + dims, acc, is_real)
     else:
-        tl.store(partials + index * HEADS * HEAD_SIZE + places, acc, is_real)
-        tl.store(lse + index * HEADS + heads, row_max + tl.log2(row_sum), members < GROUP)
+        tl.store(partials + of_partials[:, None] * HEAD_SIZE + dims, acc, is_real)
+        tl.store(lse + of_partials, row_max + tl.log2(row_sum), is_head)
 
 
 @triton.jit
 def _count_splits(
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    nums_later: tl.tensor,
     prefixes: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
-) -> tl.tensor:
-    """Each row's splits, which is 0 for a prefill or for padding.
+) -> tl.tuple:
+    """Each row's splits, which is 0 for a prefill or for padding, and whether it ends its tile.
 
     The batch's keys are divided into equal shares: enough to fill the device, and none longer than
     twice the mean row. Both kernels must get the same counts, so they are made in whole numbers.
@@ -248,13 +271,17 @@ def _count_splits(
     is_decode = tl.load(cu_seqlens_q + rows, rows < num_rows, -1) == rows
     is_decode &= tl.load(cu_seqlens_q + rows + 1, rows < num_rows, -1) == rows + 1
     lengths = tl.where(is_decode, tl.load(seq_lens + rows, rows < num_rows, 0), 0)
+    is_last = is_decode
+    if RUN > 1:
+        to_last = tl.load(nums_later + rows, rows < num_rows, 0) % RUN
+        lengths, is_last = lengths + to_last, is_decode & (to_last == 0)
     _, nums_steps = _extent(lengths, _num_shared(prefixes, rows, num_rows), KEYS, WINDOW)
-    num_shares = tl.maximum(min_shares, tl.sum(is_decode.to(tl.int32)) // 2)
+    num_shares = tl.maximum(min_shares, tl.sum(is_last.to(tl.int32)) // 2)
     # Rows of under a quarter of a share end early, so the others must fill the device alone.
-    is_long = 4 * num_shares * nums_steps >= tl.sum(nums_steps)
-    total_steps = tl.maximum(tl.sum(tl.where(is_long, nums_steps, 0)), 1)
+    is_long = 4 * num_shares * nums_steps >= tl.sum(tl.where(is_last, nums_steps, 0))
+    total_steps = tl.maximum(tl.sum(tl.where(is_long & is_last, nums_steps, 0)), 1)
     rounded = (nums_steps * num_shares + total_steps // 2) // total_steps
-    return tl.minimum(tl.maximum(tl.where(is_long, rounded, 1), 1), nums_steps)
+    return tl.minimum(tl.maximum(tl.where(is_long, rounded, 1), 1), nums_steps), is_last
 
 
 @triton.jit
@@ -279,11 +306,13 @@ def _merge(
     output: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    nums_later: tl.tensor,
     prefixes: tl.tensor,
     spans: tl.tensor,
     num_rows: tl.tensor,
     min_shares: tl.tensor,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     SPLITS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -297,8 +326,8 @@ def _merge(
         tl.program_id(0) % HEADS,
         tl.program_id(0) // HEADS * DIMS + tl.arange(0, DIMS)[None, :],
     )
-    nums_splits = _count_splits(
-        cu_seqlens_q, seq_lens, prefixes, num_rows, min_shares, ROWS, KEYS, WINDOW
+    nums_splits, _ = _count_splits(
+        cu_seqlens_q, seq_lens, nums_later, prefixes, num_rows, min_shares, ROWS, RUN, KEYS, WINDOW
     )
     has_parts = (nums_splits > 1) | (_num_shared(prefixes, tl.arange(0, ROWS), num_rows) > 0)
     ends, ranks = tl.cumsum(nums_splits), tl.cumsum(has_parts.to(tl.int32))

@@ -1,6 +1,7 @@
 """Batches over scattered pages, built as the runner builds them."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,7 @@ def batch_of(rows, page_size, num_pages, device, num_padding=0):
     limits = EngineLimits(
         page_size, num_pages, context_len, shape.num_rows, shape.num_tokens, False
     )
+    limits = replace(limits, verifies_drafts=any(row.draft_ids for row in rows))
     inputs = InputBatch(limits, [KernelPages(page_size, 1, 1, 1)], torch.device(device))
     return inputs.write(rows, shape).groups[0]
 

@@ -167,6 +167,8 @@ def launch_attention(ops):
         ops.attend(queries, cache, batch, params)
         if not params.cap:
             ops.attend(queries, cache, batch, params, is_invariant=True)
+        if head_size == 256 and not params.cap:
+            ops.attend(queries, cache, replace(batch, nums_later_drafts=batch.seq_lens), params)
 
     cache, norm = halves(1, *slots, 1, 576), RMSNorm(torch.zeros(512), 1e-5)
     inputs = halves(1, 3, 32 * 192), halves(1, 3, 576), norm, halves(32, 128, 512)

@@ -70,6 +70,47 @@ def test_groups_read_their_prefixes_together(heads, kv_heads, size, cap, num_sha
     assert max(map(relative_error, actual, expected)) < 2e-3
 
 
+def with_drafts(row, num_drafts):
+    return [
+        row._replace(start=row.start - num_drafts + i, draft_ids=(0,) * i)
+        for i in range(1 + num_drafts)
+    ]
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "nums_drafts"),
+    [
+        (8, 2, 32, None, [3]),
+        (3, 1, 48, None, [0, 6, 0, 1, 3]),
+        (2, 1, 32, 70, [3, 1]),
+        *([(32, 8, 128, None, [3] * 8), (16, 4, 256, None, [3, 2, 0, 16] * 9)] * HAS_GPU),
+    ],
+)
+def test_a_token_and_its_drafts_read_their_keys_together(
+    heads, kv_heads, size, window, nums_drafts, has_groups, device, monkeypatch
+):
+    """The drafts cross the end of a page, which may be that of a split too."""
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVING", 0 if has_groups else 2**30)
+    pages, rows = count(2), []
+    for number, num_drafts in enumerate(nums_drafts):
+        table = [0, 1, *(next(pages) for _ in range(2 + number % 3))]
+        last = ScheduledRequest(number, (len(table) - 1) * PAGE + number % 2, [0], (table,))
+        rows += with_drafts(last, num_drafts)
+    rows.append(ScheduledRequest(99, 0, [0] * 3, ([next(pages)],)))
+    queries, cache, batch = inputs(rows, next(pages), heads, kv_heads, size, device)
+    sinks = noise(heads, device=device, dtype=torch.float32, seed=2) if heads == 3 else None
+    params = AttentionParams(0.2, window=window, sinks=sinks)
+    expected = expected_output(queries, cache, rows, params)
+    assert bool(batch.shared_prefixes.any()) == has_groups
+    if not (window or has_groups):  # Only a tile's last row may look its keys up.
+        is_read = batch.nums_later_drafts % attention.decode.MAX_RUN == 0
+        assert not is_read.all()
+        batch.page_table[~is_read, 0] = 1
+    actual = attention.attend(queries, cache, batch, params)
+    assert max(map(relative_error, actual, expected)) < 2e-3
+
+
 def test_a_sliding_window_reads_no_shared_prefix(device):
     rows, num_pages = mixed_rows(2, 3)
     queries, cache, batch = inputs(rows, num_pages, 2, 1, 32, device)
