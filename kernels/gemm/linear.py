@@ -47,10 +47,14 @@ class PackedLinear:
         if not num_splits or (is_gated and not (self._can_gate and num_splits == 1)):
             return None
         if stack and adapters is not None:
-            is_padded = len(stack.b) != self.num_outputs  # The GEMM has one stride for both.
-            if len(x) <= MAX_FUSED_TOKENS or is_padded or not hopper.can_adapt(stack):
+            if len(stack.b) != self.num_outputs:  # The GEMM has one stride for both.
                 return None
-            lora = hopper.Lora(stack, adapters, shrink(x, stack, adapters))
+            if is_gated and hopper.can_add_deltas(x, stack):
+                lora = hopper.Lora(stack, adapters, None)
+            elif len(x) > MAX_FUSED_TOKENS and hopper.can_adapt(stack):
+                lora = hopper.Lora(stack, adapters, shrink(x, stack, adapters))
+            else:
+                return None
         return hopper.gemm(x, self.matrix, self._bias, num_splits, lora, is_gated)
 
     def _splits_on_hopper(self, x: Tensor) -> int | None:

@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from exserve.kernels.gemm.layout import GPTQ_HEADER_WORDS, INLINE_HEADER_WORDS, PLANE_WORDS, TILE
 from exserve.kernels.gemm.packing import PackedMatrix
+from exserve.kernels.hopper.lora import add_lora, fits
 from exserve.kernels.hopper.nvrtc import MAX_SHARED_BYTES, address, kernel, runs_on
 from exserve.kernels.linear import MAX_SPLIT_K, partials_dtype
 from exserve.kernels.metadata import LoraStack
@@ -18,6 +19,8 @@ from exserve.kernels.triton_utils import num_multiprocessors
 MAX_EXL2_TOKENS = 2048
 """Past this, dequantizing an EXL2 matrix and calling cuBLAS is faster. For GPTQ it never is."""
 MAX_LORA_BAND = 512
+MAX_DELTA_TOKENS = 16
+"""At 64, it is slower to start LoRA's kernel before a gated GEMM than after it."""
 
 
 class Budget(NamedTuple):
@@ -48,7 +51,7 @@ GROUPED_SHARED_BYTES = 128 * 1024
 _NUM_THREADS, _MIN_STAGES, _MAX_STAGES = 384, 3, 16
 _POINTERS = (
     "x words headers panels bias output weights expert_ids table pairs "
-    "shrunk lora_b owners first_ranks adapters"
+    "shrunk lora_b owners first_ranks adapters deltas"
 )
 _NUMBERS = (
     "num_tokens num_tiles num_outputs num_splits num_groups reciprocal num_stages slot_bytes "
@@ -69,11 +72,12 @@ class _Arguments(ctypes.Structure):
 
 
 class Lora(NamedTuple):
-    """Adapters whose expand GEMM is left to this one."""
+    """Adapters that the GEMM adds before it stores."""
 
     stack: LoraStack
     adapters: Tensor
-    shrunk: Tensor
+    shrunk: Tensor | None
+    """Without it, LoRA's own kernel runs beside a gated GEMM, which only adds what that gives."""
 
 
 def can_multiply(matrix: PackedMatrix, num_outputs: int) -> bool:
@@ -88,6 +92,10 @@ def can_gate(matrix: PackedMatrix, num_outputs: int) -> bool:
 
 def can_adapt(stack: LoraStack) -> bool:
     return stack.layout is not None and (stack.band or len(stack.a)) <= MAX_LORA_BAND
+
+
+def can_add_deltas(x: Tensor, stack: LoraStack) -> bool:
+    return len(x) <= MAX_DELTA_TOKENS and fits(stack)
 
 
 def block_tokens(num_tokens: int) -> int:
@@ -123,7 +131,11 @@ def gemm(
     output = x.new_empty(num_splits, num_tokens, num_outputs, dtype=dtype)
     fields = {"num_tokens": num_tokens, "num_outputs": num_outputs}
     fields |= {"num_choices": 1, "num_experts": 1, "num_sides": 1}
-    if lora:
+    if lora and lora.shrunk is None:
+        deltas = _zeros(matrix.num_outputs, x.device)
+        add_lora(deltas, x, lora.stack, lora.adapters, is_beside_gemm=False)
+        fields["deltas"] = address(deltas)
+    elif lora:
         stack = lora.stack
         fields |= {
             "shrunk": address(lora.shrunk),
@@ -137,6 +149,12 @@ def gemm(
     tokens = block_tokens(num_tokens)
     launch(x, matrix, bias, output, tokens, cdiv(num_tokens, tokens), is_gated, **fields)
     return output
+
+
+@cache
+def _zeros(num_outputs: int, device: torch.device) -> Tensor:
+    """LoRA's kernel adds to them, and the GEMM after it restores them."""
+    return torch.zeros(MAX_DELTA_TOKENS, num_outputs, dtype=torch.float32, device=device)
 
 
 def launch(
@@ -173,7 +191,7 @@ def launch(
         gain=matrix.gain,
         **fields,
     )
-    kinds = has_one_header, is_grouped, is_gated, "shrunk" in fields
+    kinds = has_one_header, is_grouped, is_gated, "shrunk" in fields, "deltas" in fields
     num_pieces = most_blocks * len(output) * arguments.num_sides
     num_pieces *= cdiv(arguments.num_outputs, TILE if is_gated else 2 * TILE)
     compiled = kernel("gemm", x.device, **macros(tokens, header_words, *kinds))
@@ -187,6 +205,7 @@ def macros(
     is_grouped: bool = False,
     is_gated: bool = False,
     has_lora: bool = False,
+    has_deltas: bool = False,
 ) -> dict[str, int]:
     """An expert's last block is seldom full. EXL2 has too many loops already for narrower ones."""
     has_narrower, budget = is_grouped and header_words == GPTQ_HEADER_WORDS, BUDGETS[tokens]
@@ -198,6 +217,7 @@ def macros(
         "IS_GROUPED": is_grouped,
         "IS_GATED": is_gated,
         "HAS_LORA": has_lora,
+        "HAS_DELTAS": has_deltas,
         "REGISTERS": budget.registers,
         "PRODUCER_REGISTERS": budget.producer_registers,
         "STEPS": budget.steps,

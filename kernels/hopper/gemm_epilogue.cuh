@@ -63,6 +63,26 @@ INLINE void add_lora(
     }
 }
 
+// If IS_GATED: what LoRA's kernel has added to rows of zeros, which are left as zeros again.
+template <int SIZE>
+INLINE void add_deltas(Sums<SIZE>& sums, const Arguments& a, const Work& work, u32 column) {
+    const u32 width = 2 * a.num_outputs, num_rows = work.num_rows;
+    float* first = a.deltas + work.output_rows[0] * width + column;
+    const auto place = [&](int i) {
+        return reinterpret_cast<float2*>(first + row_of(i / 2) * width + i % 2 * a.num_outputs);
+    };
+    pdl_wait();
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) {
+        const float2 delta = row_of(i / 2) < num_rows ? __ldcg(place(i)) : float2{};
+        sums[i % 2][place_of(i / 2)] += delta.x;
+        sums[i % 2][place_of(i / 2) + 2] += delta.y;
+    }
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i)
+        if (row_of(i / 2) < num_rows) __stcg(place(i), float2{});
+}
+
 template <bool IS_FP32, int SIZE>
 INLINE void store(const Sums<SIZE>& sums, const Arguments& a, const Work& work, u32 column) {
     constexpr int BYTES = IS_FP32 ? 4 : 2;
@@ -120,6 +140,7 @@ INLINE void finish(Sums<SIZE>& sums, const Arguments& a, const Work& work, u32 w
             add_lora(sums[side], a, work, IS_GATED ? side : which, own);
         }
     }
+    if constexpr (HAS_DELTAS) add_deltas(sums, a, work, column);
     if constexpr (IS_GATED) return store_swiglu(sums, a, work, column);
     if (column >= a.num_outputs) return;
     if (a.is_fp32) store<true>(sums, a, work, column);

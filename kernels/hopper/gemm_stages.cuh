@@ -35,6 +35,12 @@ struct Stages {
     INLINE void advance() { ring.advance(a.num_stages); }
 };
 
+// With HAS_DELTAS the kernel before is LoRA's, which lets this one start once it has the inputs.
+INLINE void wait_for_inputs() {
+    if constexpr (HAS_DELTAS) pdl_launch_next();
+    else pdl_wait();
+}
+
 // One thread for each of the two panels.
 INLINE void copy_weights(const Arguments& a, u32 which) {
     Stages stages{a};
@@ -55,7 +61,7 @@ INLINE void copy_weights(const Arguments& a, u32 which) {
             for (; tile < high; ++tile, words += num_bytes, stages.advance()) {
                 const u32 group = a.group_of(4 * tile), slot = shared_address(stages.slot(which));
                 const u32 header_bytes = (a.group_of(4 * tile + 3) - group + 1) * 4 * HEADER_WORDS;
-                if (num_early-- == 0) pdl_wait();
+                if (num_early-- == 0) wait_for_inputs();
                 mbarrier_wait(stages.empty(), stages.ring.parity ^ 1);
                 mbarrier_expect(stages.full(), num_bytes + header_bytes);
                 copy_bulk(slot, words, num_bytes, stages.full(), policy);
@@ -74,7 +80,7 @@ INLINE void copy_inputs(const Arguments& a, u32 thread) {
     constexpr int STEP = NUM_INPUT_THREADS / 16, UNROLLED = TOKENS < 16 ? 2 : TOKENS < 128 ? 4 : 8;
     const u32 column = thread % 16;
     Stages stages{a};
-    pdl_wait();
+    wait_for_inputs();
     stages.control().queue.for_each([&](const Work& work) {
         const int num_rows = work.num_rows, end = work.end_tile;
         for (int tile = work.first_tile; tile < end; ++tile, stages.advance()) {

@@ -20,6 +20,7 @@ struct Arguments {
     const int *expert_ids, *table, *pairs;
     const u32 *shrunk, *lora_b;
     const int *owners, *first_ranks, *adapters;
+    float* deltas;
     int num_tokens, num_tiles, num_outputs, num_splits, num_groups, reciprocal;
     int num_stages, slot_bytes, is_fp32;
     int num_choices, first_expert, num_experts, num_sides, num_blocks, is_per_pair, is_per_side;

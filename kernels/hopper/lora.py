@@ -36,7 +36,7 @@ class _Arguments(ctypes.Structure):
 def takes(output: Tensor, x: Tensor, stack: LoraStack) -> bool:
     """The step's size has no say, so that a token's bits do not depend on it."""
     is_aligned = output.stride(0) % 8 == address(output) % 16 == address(x) % 16 == 0
-    return is_aligned and x.itemsize == 2 and _fits(stack)
+    return is_aligned and x.itemsize == 2 and fits(stack)
 
 
 def add_lora(
@@ -79,7 +79,7 @@ def most_jobs(num_tokens: int, num_slots: int, job_tokens: int) -> int:
     return min(num_tokens, num_slots) + max(num_tokens - num_slots, 0) // job_tokens
 
 
-def _fits(stack: LoraStack) -> bool:
+def fits(stack: LoraStack) -> bool:
     layout = stack.layout
     if not layout or layout.num_slots > MAX_SLOTS or len(layout.matrices) > MAX_MATRICES:
         return False

@@ -51,11 +51,11 @@ GATED = {
     "kind",
     [
         {"header_words": 0},
-        {"header_words": 0, "is_gated": True},
+        {"header_words": 0, "is_gated": True, "has_deltas": True},
         {"header_words": GPTQ_HEADER_WORDS, "has_one_header": False},
         {"header_words": GPTQ_HEADER_WORDS, "is_grouped": True, "is_gated": True},
     ],
-    ids=["EXL2", "gated EXL2", "small groups", "gated experts"],
+    ids=["EXL2", "gated EXL2 with adapters", "small groups", "gated experts"],
 )
 def test_it_compiles_with_overlapped_multiplications(tokens, kind):
     report = compiler_report("gemm", gemm.macros(tokens, **kind))
@@ -116,11 +116,10 @@ def test_swiglu_in_the_same_launch(kind, num_tokens):
         (256, (264, 64, 72), (16, 12, 21), 700, False),
         (4096, (128, 8, 8), (16, 0, 8), 600, False),
         (128, (384, 256, 128), (16, 8, 40), 1100, True),
+        *((128, (384, 256, 128), (16, 8, 40), size, True) for size in (1, 8, 13)),
     ],
 )
-def test_a_long_step_adds_its_adapters_in_the_same_launch(
-    num_inputs, widths, ranks, num_tokens, is_gated
-):
+def test_the_gemm_adds_adapters_before_it_stores(num_inputs, widths, ranks, num_tokens, is_gated):
     linear, weight = gptq(num_inputs, sum(widths))
     stack = filled_stack(num_inputs, widths, ranks, torch.float16, "cuda")
     _, x, adapters = step(num_tokens, stack, torch.float16)
@@ -131,5 +130,6 @@ def test_a_long_step_adds_its_adapters_in_the_same_launch(
     if is_gated:
         gate, up = expected.chunk(2, dim=1)
         expected = functional.silu(gate) * up
-    actual = linear.fused(x, stack, adapters, is_gated).float().sum(0)
-    assert max(map(relative_error, actual, expected)) < 3e-3
+    for _ in range(2):  # The second finds any buffer as the first left it.
+        actual = linear.fused(x, stack, adapters, is_gated).float().sum(0)
+        assert max(map(relative_error, actual, expected)) < 3e-3
