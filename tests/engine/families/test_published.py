@@ -15,7 +15,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def _sizes(model_type, vocab, hidden, inner, layers, heads, kv_heads, context):
-    return {
+    sizes = {
         "model_type": model_type,
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -25,6 +25,7 @@ def _sizes(model_type, vocab, hidden, inner, layers, heads, kv_heads, context):
         "num_key_value_heads": kv_heads,
         "max_position_embeddings": context,
     }
+    return {name: size for name, size in sizes.items() if size is not None}
 
 
 def _yarn(factor, original_len):
@@ -52,8 +53,51 @@ _GEMMA4 = {
     },
 }
 _MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
+_GATED_DELTA_NET = {
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_QWEN3_5 = _GATED_DELTA_NET | {
+    "attn_output_gate": True,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+}
+_SMALL_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
 CONFIGS = {
+    "Qwen3.5-27B": {
+        "model_type": "qwen3_5",
+        "text_config": _sizes("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 262144)
+        | _QWEN3_5
+        | {"linear_num_value_heads": 48},
+    },
+    "Qwen3.5-35B-A3B": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _sizes("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, 262144)
+        | _QWEN3_5
+        | _SMALL_EXPERTS
+        | {"num_experts": 256, "num_experts_per_tok": 8},
+    },
+    "Qwen3-Next-80B-A3B": _sizes("qwen3_next", 151936, 2048, 5120, 48, 16, 2, 262144)
+    | _GATED_DELTA_NET
+    | _SMALL_EXPERTS
+    | {"num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
+    | {"decoder_sparse_step": 1, "mlp_only_layers": []}
+    | {"partial_rotary_factor": 0.25, "rope_theta": 1e7, "rope_scaling": None},
+    "Nemotron-3-Nano-30B-A3B": _sizes("nemotron_h", 131072, 2688, 1856, 52, 32, 2, 262144)
+    | {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
+    | {"head_dim": 128, "mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128}
+    | {"n_groups": 8, "conv_kernel": 4, "expand": 2, "use_conv_bias": True}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+    | {"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 3712}
+    | {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    | {"mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5, "sliding_window": None},
     "Mixtral-8x7B": _sizes("mixtral", 32000, 4096, 14336, 32, 32, 8, 32768)
     | {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6, "sliding_window": None},
     "Qwen1.5-MoE-A2.7B": _sizes("qwen2_moe", 151936, 2048, 5632, 24, 16, 16, 8192)
@@ -126,6 +170,10 @@ CONFIGS = {
     },
 }
 CACHES = {
+    "Qwen3.5-27B": {(4, 256): 16, "state": 48},
+    "Qwen3.5-35B-A3B": {(2, 256): 10, "state": 30},
+    "Qwen3-Next-80B-A3B": {(2, 256): 12, "state": 36},
+    "Nemotron-3-Nano-30B-A3B": {(2, 128): 6, "state": 23},
     "Mixtral-8x7B": {(8, 128): 32},
     "Qwen1.5-MoE-A2.7B": {(16, 128): 24},
     "Qwen3-30B-A3B": {(4, 128): 48},
@@ -137,7 +185,7 @@ CACHES = {
     "gemma-4-E2B": {(1, 256): 12, (1, 512): 3},
     "Ministral-3-8B": {(8, 128): 34},
 }
-"""How many layers cache so many heads of each size."""
+"""How many layers cache so many heads of each size, or a recurrent state."""
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -157,7 +205,10 @@ def test_it_declares_as_many_weights_as_transformers_builds(name):
     )
     assert declared == sum(each.numel() for each in tensors.values())
     assert architecture.context_len == text["max_position_embeddings"]
-    caches = Counter((each.num_kv_heads, each.head_size) for each in architecture.kv_cache_specs)
+    caches = Counter(
+        (each.num_kv_heads, each.head_size) if each.is_per_token else "state"
+        for each in architecture.kv_cache_specs
+    )
     assert caches == CACHES[name]
 
 
