@@ -62,9 +62,8 @@ def halves(*shape):
 def launch_the_largest_of_each():
     ops = triton_backend()
     launch_gemms(ops)
-    if is_hopper():  # They are slow to compile, and need little shared memory on other cards.
-        launch_exl3(ops)
-        launch_four_bits(ops)
+    launch_exl3(ops)
+    launch_four_bits(ops)
     if triton.runtime.driver.active.get_current_target().arch >= 89:
         launch_fp8(ops)
     launch_invariant_gemm()

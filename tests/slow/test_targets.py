@@ -8,8 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-NUM_KERNELS = 36
-NUM_EXL3_KERNELS = 4
+NUM_KERNELS = 40
 NUM_FP8_KERNELS = 4
 LIMITS_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}
 COMPILE_QUICKLY = {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
@@ -31,7 +30,5 @@ def compiled():
 @pytest.mark.parametrize("architecture", LIMITS_KIB)
 def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, architecture):
     shared_bytes, limit = compiled[architecture], LIMITS_KIB[architecture] * 1024
-    num_others = NUM_EXL3_KERNELS * (architecture == "90")
-    num_others += NUM_FP8_KERNELS * (int(architecture) >= 89)
-    assert len(shared_bytes) == NUM_KERNELS + num_others
+    assert len(shared_bytes) == NUM_KERNELS + NUM_FP8_KERNELS * (int(architecture) >= 89)
     assert {name: size for name, size in shared_bytes.items() if size > limit} == {}
