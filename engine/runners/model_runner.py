@@ -258,6 +258,8 @@ def warm_up(runner: ModelRunner) -> Runner:
         own = (row._replace(adapter=adapter, prompt_logprob_ids=[0]) for row in rows_of(size))
         steps.append(tuple(own))
     # CUDA loads a kernel at its first launch, which waits for the whole device.
+    for size in range(MAX_GRAPH_HEAD_ROWS + 8, min(limits.max_batch_size, max(sizes)), 8):
+        runner.forward(SchedulerOutput((row_of(1),) * size))  # cuBLAS has many for a plain head.
     swaps = (PageCopy(0, limits.num_pages), PageCopy(limits.num_pages, 0))
     for rows in *steps, rows_of(limits.chunk_size):
         runner.forward(SchedulerOutput(rows, swaps if limits.num_host_pages else ()))
