@@ -37,8 +37,8 @@ class EngineLimits:
     max_loras: int = 0
     num_scratch_pages: int = 0
     """Beyond `num_pages`, for a draft head. The scheduler never sees them."""
-    captures_long_steps: bool = False
-    """Their CUDA graphs take memory that only a large card has to spare."""
+    long_graph_sizes: tuple[int, ...] = ()
+    """In tokens. Such CUDA graphs take memory that only a large card has to spare."""
     verifies_drafts: bool = False
 
     @property

@@ -16,15 +16,12 @@ _T = TypeVar("_T")
 
 DECODE_SIZES = (1, 2, 3, 4, 8, 12, 16, 24)
 MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512)
-LONG_MIXED_SIZES, LONG_MIXED_ROWS = (640, 768, 896, 1024), 64
-"""A longer step keeps the device busy for longer than its launches take."""
-FP8_MIXED_SIZES = tuple(range(1280, 3073, 256))
-"""With 8-bit activations that takes more tokens, since there are more launches and less work."""
+LONG_MIXED_ROWS = 64
 MAX_PREFILLS = 8
 
 
 def graph_shapes(
-    limits: EngineLimits, with_prefills: bool, with_adapters: bool = False, with_fp8: bool = False
+    limits: EngineLimits, with_prefills: bool, with_adapters: bool = False
 ) -> list[BatchShape]:
     """The shapes worth capturing, each before any larger one that would hold the same batch."""
     most_rows = limits.max_batch_size
@@ -36,10 +33,9 @@ def graph_shapes(
             # Attention splits the keys of few decodes, so few and many get a graph each.
             for num_decodes in sorted({min(num_rows, 8), num_rows}):
                 shapes.append(BatchShape(size, num_rows, num_decodes, MAX_PREFILLS))
-    if with_prefills and limits.captures_long_steps:
-        num_rows = min(most_rows, LONG_MIXED_ROWS)
-        long_sizes = LONG_MIXED_SIZES + (FP8_MIXED_SIZES if with_fp8 else ())
-        shapes += [BatchShape(size, num_rows, num_rows, MAX_PREFILLS) for size in long_sizes]
+    num_rows = min(most_rows, LONG_MIXED_ROWS)
+    for size in limits.long_graph_sizes if with_prefills else ():
+        shapes.append(BatchShape(size, num_rows, num_rows, MAX_PREFILLS))
     if with_adapters:  # Graphs of their own, so that steps without an adapter pay for none.
         shapes += [shape._replace(has_adapters=True) for shape in shapes]
     return shapes

@@ -18,7 +18,6 @@ from exserve.engine.models.architecture import Architecture
 from exserve.engine.models.base import Model
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.runners.base import EngineLimits
-from exserve.engine.runners.cuda_graphs import FP8_MIXED_SIZES
 from exserve.engine.runners.host_cache import num_staging_pages
 from exserve.engine.sampling.sampler import MAX_LOGPROB_ROWS
 from exserve.engine.speculation.head import scratch_tokens
@@ -39,6 +38,10 @@ GPU_STEP_SIZES = ((256, 4096), (64, 1024), (16, 256))
 LARGE_GPU_BYTES, LARGE_GPU_STEP_SIZE = 64 * 2**30, (256, 8192)
 """A longer step reads each expert, or expands each matrix, half as often. With sliding windows it
 would also hold more pages, so those models keep the default, as do any that would lose context."""
+LONG_GRAPH_SIZES: tuple[int, ...] = (640, 768, 896, 1024)
+"""A longer step keeps the device busy for longer than its launches take."""
+FP8_GRAPH_SIZES = tuple(range(1280, 3073, 256))
+"""With 8-bit activations that takes more tokens, since there are more launches and less work."""
 CPU_STEP_SIZES = ((32, 256),)
 _AMPLE_TOKENS = 8192
 """Steps shrink only to win a cache of this size, or of `cache_tokens`."""
@@ -122,9 +125,10 @@ def limits_within(
         choices.append((*choices[-1][:2], FULL_GPU_MEMORY_FRACTION))
     for number, (max_batch_size, chunk_size, fraction) in enumerate(choices):
         step_bytes = _step_bytes(architecture, config, dtype, max_batch_size, chunk_size)
-        captures_long_steps = is_large and chunk_size >= LARGE_GPU_STEP_SIZE[1]
-        if captures_long_steps and backend.activation_bits == 8:  # Graphs have their own memory.
-            step_bytes += FP8_MIXED_SIZES[-1] * architecture.activation_width * dtype.itemsize
+        graph_sizes = LONG_GRAPH_SIZES if is_large and chunk_size >= LARGE_GPU_STEP_SIZE[1] else ()
+        if graph_sizes and backend.activation_bits == 8:  # Graphs have their own memory.
+            graph_sizes += FP8_GRAPH_SIZES
+            step_bytes += graph_sizes[-1] * architecture.activation_width * dtype.itemsize
             step_bytes += MAX_SCRATCH_BYTES
         rooms = [
             _cpu_room(memory, config)
@@ -172,7 +176,7 @@ def limits_within(
         max_batch_size=max_batch_size,
         chunk_size=chunk_size,
         overlaps=backend.is_async,
-        captures_long_steps=captures_long_steps,
+        long_graph_sizes=graph_sizes,
         verifies_drafts=config.speculation is not None,
         groups=groups,
         num_host_pages=_num_host_pages(config, sum(size for _, size in devices)),

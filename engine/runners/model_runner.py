@@ -57,8 +57,7 @@ class ModelRunner:
         self._cache = model.cache_layout.allocate(limits.num_pages, limits.num_scratch_pages)
         self._host_cache = HostCache(self._cache, limits) if limits.num_host_pages else None
         self._inputs = InputBatch(limits, model.cache_layout.kernel_pages, device)
-        with_fp8 = backend.activation_bits == 8
-        shapes = graph_shapes(limits, backend.captures_prefills, bool(model.loras), with_fp8)
+        shapes = graph_shapes(limits, backend.captures_prefills, bool(model.loras))
         shapes = [shape for shape in shapes if model.wants_graph(shape.num_tokens)]
         self._graphs = CudaGraphs(self._graph_forward, self._inputs, shapes)
         self._sampler_graphs = {

@@ -12,7 +12,7 @@ from exserve.engine.loading import load_decoder
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.runners.cuda_graphs import CudaGraphs, graph_shapes
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
-from exserve.engine.runners.memory import Savings
+from exserve.engine.runners.memory import LONG_GRAPH_SIZES, Savings
 from exserve.engine.sampling.params import SamplingParams
 from exserve.engine.scheduling.output import ScheduledRequest
 from exserve.engine.types import EngineCoreRequest
@@ -56,7 +56,7 @@ def test_a_replay_equals_eager_execution_at_every_size(exl2_folder, kernel_set):
     decoder = load_decoder(checkpoint, config)
     backend, layout = decoder.backend, decoder.cache_layout
     limits = EngineLimits(backend.page_size, 256 * 768 // backend.page_size, 2048, 256, 8192, True)
-    limits = replace(limits, captures_long_steps=True)
+    limits = replace(limits, long_graph_sizes=LONG_GRAPH_SIZES)
     inputs = InputBatch(limits, layout.kernel_pages, device)
     shapes = graph_shapes(limits, backend.captures_prefills)
     caches = [layout.allocate(limits.num_pages) for _ in range(2)]

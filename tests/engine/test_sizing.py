@@ -1,5 +1,7 @@
 """How a GPU's memory is shared between the steps and the cache."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -19,6 +21,7 @@ LLAMA_70B = llama_of_size(8192, 28672, num_layers=80, num_heads=64)
 def limits(architecture, held_gib, card_gib, num_gpus=1, settings=()):
     """The sizes are of each card."""
     config, backend = ModelConfig(model="m", **dict(settings)), Backend(page_size=64)
+    backend = replace(backend, activation_bits=config.activation_bits or 16)
     specs, meta = architecture.kv_cache_specs, torch.device("meta")
     layout = KVCacheLayout(specs, [meta] * len(specs), backend, torch.half)
     held, total = int(held_gib * GIB), int(card_gib * GIB)
@@ -77,10 +80,10 @@ def test_what_takes_more_memory_leaves_less_cache(settings):
 
 
 @pytest.mark.parametrize(
-    ("card_gib", "with_fp8", "most_tokens"),
-    [(24, False, 512), (24, True, 512), (80, False, 1024), (80, True, 3072)],
+    ("card_gib", "bits", "most_tokens"),
+    [(24, 16, 512), (24, 8, 512), (80, 16, 1024), (80, 8, 3072)],
 )
-def test_only_a_large_card_has_graphs_of_long_steps(card_gib, with_fp8, most_tokens):
-    own = limits(LLAMA_8B, 5, card_gib, 1, {"chunk_size": 8192})
-    shapes = graph_shapes(own, True, with_fp8=with_fp8)
+def test_only_a_large_card_has_graphs_of_long_steps(card_gib, bits, most_tokens):
+    own = limits(LLAMA_8B, 5, card_gib, 1, {"chunk_size": 8192, "activation_bits": bits})
+    shapes = graph_shapes(own, True)
     assert max(shape.num_tokens for shape in shapes) == most_tokens
