@@ -137,6 +137,7 @@ def test_gptq_with_a_bias_in_slices_and_after_an_activation(on_hopper, device, m
     x = reference.act_and_mul(gate_up, "silu", bias.dtype)
     output = linear.after_activation(gate_up, "silu", bias.dtype)
     assert relative_error(output.float().sum(0), linear(x).float().sum(0)) < BOUND
+    assert len(x) - 1 == (64 if exact.is_on_hopper else 32)
     assert torch.equal(linear(x[:-1]), exact(x[:-1]))
 
 
