@@ -86,7 +86,7 @@ class HostBackedPool(PagePool):
     def swap_in(self, pages: tuple[int, ...]) -> tuple[int, ...]:
         saved = [page for page in pages if page in self._host_pages]
         moved: dict[int, int] = {}
-        # Swaps out lead by a batch, so that a swap in never waits for the one that runs beside it.
+        # Swaps out lead by a batch, so that a swap in need not wait for the one beside it.
         lead = min(SWAP_BATCH, len(self._host_pages) // 32)
         for start in range(0, len(saved), SWAP_BATCH):
             batch = saved[start : start + SWAP_BATCH]
