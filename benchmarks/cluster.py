@@ -38,10 +38,16 @@ def words(rng: random.Random, count: int) -> str:
 
 
 def free_port() -> int:
-    """From below the range that the kernel hands out, so that it stays free until it is used."""
+    """From below the range that the kernel hands out, so that it stays free until it is used.
+
+    An abstract socket marks it as given out until this process ends, even if nothing listens on it.
+    """
     while True:
         port = random.SystemRandom().randrange(20_000, 32_768)
         with suppress(OSError), socket.create_server((HOST, port)):
+            with socket.socket(socket.AF_UNIX) as claim:
+                claim.bind(f"\0exserve free_port {port}")
+                claim.detach()
             return port
 
 
