@@ -13,18 +13,19 @@ from exserve.kernels.exl3 import matmul as exl3
 from exserve.kernels.exl3.linear import Exl3Linear
 from exserve.kernels.fp8 import blocks, packed
 from exserve.kernels.fp8.rows import FP8, MIN_FP8_TOKENS, choose_scales, split_rows, suits_fp8
+from exserve.kernels.fp8.write import quantize
 from exserve.kernels.gemm.layout import MAX_SCRATCH_BYTES, TILE
 from exserve.kernels.gemm.linear import PackedLinear
 from exserve.kernels.gemm.matmul import MAX_FUSED_TOKENS, choose_tiling, dequantize
 from exserve.kernels.gemm.scaled import ScaledLinear
+from exserve.kernels.hopper import gemm as hopper
 from exserve.kernels.linear import ActivatingLinear, Linear, UnfusedLinear
 from exserve.kernels.metadata import Activation, LoraStack
-from exserve.kernels.norm import reorder
 
 _PANELS_AT_LOAD = 16
 """So many are dequantized at a time, to choose their scales."""
-MIN_FP8_TOKENS_ON_HOPPER = 65
-"""For a shorter step, the CUDA GEMM in 16 bits is faster than Triton's in FP8."""
+MAX_TOKENS_ON_HOPPER = 2048
+"""Past this, expanding a packed matrix for cuBLAS is faster than the CUDA GEMM."""
 
 
 def fp8_linear(linear: Linear, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -50,24 +51,25 @@ class _Fp8Linear(ABC):
         self.order = self.fp8_order = short.order
         self._short, self._bias, self._dtype = short, bias, dtype
         self._activating = short if isinstance(short, ActivatingLinear) else None
-        self._widening: Tensor | None = None
-        """`widen_runs` as an order, if that is what takes `order` to `fp8_order`."""
+        self._widens_runs = False
+        """Whether `widen_runs` is what takes `order` to `fp8_order`."""
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) < self.min_fp8_tokens:
             return self._short(x)
-        if x.dtype != FP8:
-            x = reorder(x.contiguous(), self._widening, FP8)
-        return self._multiply(*split_rows(x))
+        return self._multiply(*self._rounded(x))
 
     def after_activation(
         self, gate_up: Tensor, activation: Activation, dtype: torch.dtype
     ) -> Tensor:
         if gate_up.shape[1] >= self.min_fp8_tokens:
-            return self(act_and_quantize(gate_up, activation, dtype, self._widening is not None))
+            return self(act_and_quantize(gate_up, activation, dtype, self._widens_runs))
         if self._activating:
             return self._activating.after_activation(gate_up, activation, dtype)
         return self._short(act_and_mul(gate_up, activation, dtype))
+
+    def _rounded(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return split_rows(x if x.dtype == FP8 else quantize(x.contiguous(), self._widens_runs))
 
     @abstractmethod
     def _multiply(self, codes: Tensor, token_scales: Tensor) -> Tensor: ...
@@ -100,12 +102,9 @@ class _Packed(_Fp8Linear):
         super().__init__(short, bias, dtype)
         self._matrix = matrix = short.matrix
         self._fusing = short
-        if short.is_on_hopper:
-            self.min_fp8_tokens = MIN_FP8_TOKENS_ON_HOPPER
         if matrix.run == 2:
-            places = torch.arange(len(matrix.order)).to(matrix.order)
-            self._widening = places.view(-1, 2, 4, 2).transpose(1, 2).flatten()
-            self.fp8_order = matrix.order[self._widening]
+            self._widens_runs = True
+            self.fp8_order = matrix.order.view(-1, 2, 4, 2).transpose(1, 2).flatten()
         least = matrix.gain / packed.MAX_FACTOR
         parts = matrix.split(_PANELS_AT_LOAD)
         self._scales = torch.cat([choose_scales(dequantize(each), least) for each in parts])
@@ -116,10 +115,27 @@ class _Packed(_Fp8Linear):
     def fused(
         self, x: Tensor, stack: LoraStack | None, adapters: Tensor | None, is_gated: bool
     ) -> Tensor | None:
-        is_short = len(x) < self.min_fp8_tokens
-        return self._fusing.fused(x, stack, adapters, is_gated) if is_short else None
+        if len(x) < self.min_fp8_tokens:
+            return self._fusing.fused(x, stack, adapters, is_gated)
+        is_plain = not (stack and adapters is not None)
+        if is_plain and is_gated and self._fusing.can_gate and self._splits_on_hopper(x) == 1:
+            return self._on_hopper(*self._rounded(x), num_splits=1, is_gated=True)
+        return None
+
+    def _splits_on_hopper(self, x: Tensor) -> int | None:
+        if not self._fusing.is_on_hopper or len(x) > MAX_TOKENS_ON_HOPPER:
+            return None
+        return hopper.choose_splits(len(x), x.shape[1] // TILE, self._matrix.num_outputs, True)
+
+    def _on_hopper(
+        self, codes: Tensor, token_scales: Tensor, num_splits: int, is_gated: bool = False
+    ) -> Tensor:
+        scales = hopper.Fp8Scales(token_scales, self._scales)
+        return hopper.gemm(codes, self._matrix, self._bias, num_splits, None, is_gated, scales)
 
     def _multiply(self, codes: Tensor, token_scales: Tensor) -> Tensor:
+        if num_splits := self._splits_on_hopper(codes):
+            return self._on_hopper(codes, token_scales, num_splits)
         if len(codes) > MAX_FUSED_TOKENS:
             return self._through_cublas(codes, token_scales, self._expand, self._slice_scales)
         tiling = choose_tiling(len(codes), codes.shape[1] // TILE, len(self._matrix.panels))

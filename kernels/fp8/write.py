@@ -1,11 +1,40 @@
-"""`quantize_rows`, for the kernels that hold a token's whole row of inputs anyway."""
+"""`quantize_rows`, alone and for the kernels that hold a token's whole row of inputs anyway."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from exserve.kernels.fp8.rows import FP8_MAX, LEAST_MAGNITUDE
+from exserve.kernels.fp8.rows import FP8, FP8_MAX, LEAST_MAGNITUDE, new_rows
+from exserve.kernels.triton_utils import is_hopper, pdl_wait
 
 _FP8_MAX, _LEAST_MAGNITUDE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_MAGNITUDE)
+
+
+def quantize(x: Tensor, widens_runs: bool) -> Tensor:
+    num_tokens, width = x.shape
+    rows, block = new_rows(x, num_tokens, width, FP8), triton.next_power_of_2(width)
+    num_warps = max(1, min(block // 512, 16))
+    _quantize[(num_tokens,)](
+        x, rows, width, block, widens_runs, num_warps=num_warps, launch_pdl=is_hopper()
+    )
+    return rows
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDENS_RUNS: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    pdl_wait()
+    row = tl.load(x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH, 0.0)
+    codes = quantize_row(row, rows, WIDTH)
+    if WIDENS_RUNS:
+        codes = widen_runs(codes)
+    store_row(rows, codes, WIDTH)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ class PackedLinear:
         self.matrix = matrix
         self._bias = bias
         self.is_on_hopper = hopper.can_multiply(matrix, matrix.num_outputs)
-        self._can_gate = bias is None and hopper.can_gate(matrix, matrix.num_outputs // 2)
+        self.can_gate = bias is None and hopper.can_gate(matrix, matrix.num_outputs // 2)
         # Slices of equal size, since cuBLAS would be slow on a narrow remainder.
         most_panels = max(MAX_SCRATCH_BYTES // (2 * TILE * len(matrix.order)), 1)
         num_slices = math.ceil(len(matrix.panels) / most_panels)
@@ -44,7 +44,7 @@ class PackedLinear:
         self, x: Tensor, stack: LoraStack | None, adapters: Tensor | None, is_gated: bool
     ) -> Tensor | None:
         num_splits, lora = self._splits_on_hopper(x), None
-        if not num_splits or (is_gated and not (self._can_gate and num_splits == 1)):
+        if not num_splits or (is_gated and not (self.can_gate and num_splits == 1)):
             return None
         if stack and adapters is not None:
             if len(stack.b) != self.num_outputs:  # The GEMM has one stride for both.

@@ -2,7 +2,8 @@
 //
 // In the first warpgroup, one warp deals out work, one copies weights and two copy inputs. The two
 // other warpgroups each take a panel, and read the same inputs. They dequantize a part of a tile
-// into registers while the tensor cores multiply the last part.
+// into registers while the tensor cores multiply the last part. If IS_FP8, the inputs are in FP8,
+// and the weights are rounded to it there, as in `fp8/packed.py`.
 #include "gemm_epilogue.cuh"
 #include "gemm_stages.cuh"
 
@@ -29,7 +30,9 @@ INLINE void release(u32 empty) {
 
 // For 8 tokens, a warp's own instruction is faster than a warpgroup's, and gives the same bits.
 template <int BITS>
-INLINE void multiply(Sums<4>& sums, Stages& stages, int first, int end, u32 which, u32 thread) {
+INLINE void multiply(
+    Sums<4>& sums, Stages& stages, const Work&, int first, int end, u32 which, u32 thread
+) {
 #pragma unroll 1
     for (int index = first; index < end; ++index, stages.advance()) {
         const Tile<BITS> tile = receive<BITS>(stages, index, which, thread);
@@ -51,23 +54,30 @@ INLINE void multiply(Sums<4>& sums, Stages& stages, int first, int end, u32 whic
 
 // The weights are the left operand, the only one that a tensor core takes from registers.
 template <int BITS, int SIZE>
-INLINE void multiply(Sums<SIZE>& sums, Stages& stages, int first, int end, u32 which, u32 thread) {
-    u32 last = 0;
+INLINE void multiply(
+    Sums<SIZE>& sums, Stages& stages, const Work& work, int first, int end, u32 which, u32 thread
+) {
+    u32 last = 0, factors[4];
+#pragma unroll
+    for (int i = 0; IS_FP8 && i < 4; ++i) {
+        const float factor = __fdividef(stages.a.gain, work.output_scale(thread, i));
+        factors[i] = to_pair(factor, factor);
+    }
 #pragma unroll 1
     for (int index = first; index < end; ++index, stages.advance()) {
         const u64 inputs = swizzled_descriptor(stages.inputs());
         const Tile<BITS> tile = receive<BITS>(stages, index, which, thread);
 #pragma unroll
-        for (int start = 0; start < 8; start += STEPS) {
+        for (int start = 0; start < NUM_STEPS; start += STEPS) {
             u32 weights[STEPS * 8];
 #pragma unroll
             for (int i = 0; i < STEPS * 2; ++i)
-                tile.fragment(weights + 4 * i, i % 2, start + i / 2);
+                tile.fragment(weights + 4 * i, i % 2, start + i / 2, factors);
             pin(weights);
             wgmma_fence();
 #pragma unroll
             for (int i = 0; i < STEPS * 2; ++i) {
-                const int step = start + i / 2, offset = step / 4 * INPUT_BYTES / 2 + step % 4 * 32;
+                const int step = start + i / 2, offset = step / 4 * TOKENS * 128 + step % 4 * 32;
                 wgmma(sums[i % 2], weights + 4 * i, inputs + offset / 16);
             }
             wgmma_commit();
@@ -89,7 +99,7 @@ INLINE void multiply(Sums<SIZE>& sums, Stages& stages, const Work& work, u32 whi
     if constexpr (!HAS_ZERO_POINTS || width(INDEX) == 4) {
         const int first = uniform(max(work.bound(which, INDEX), work.first_tile));
         const int end = uniform(work.bound(which, INDEX + 1));
-        if (first < end) multiply<width(INDEX)>(sums, stages, first, end, which, thread);
+        if (first < end) multiply<width(INDEX)>(sums, stages, work, first, end, which, thread);
     }
     if constexpr (INDEX + 1 < NUM_WIDTHS) multiply<INDEX + 1>(sums, stages, work, which, thread);
 }
@@ -104,6 +114,7 @@ INLINE void compute(Stages& stages, const Work& work, u32 which, u32 thread) {
     Sums<ROWS / 2> sums = {};
     pin(sums[0]), pin(sums[1]);
     multiply(sums, stages, work, which, thread);
+    if constexpr (IS_FP8) rescale(sums, work, thread);
     if constexpr (EXCHANGES) exchange(sums, stages.control().exchanged, which, thread);
     finish(sums, stages.a, work, which, thread);
 }

@@ -31,7 +31,7 @@ class Budget(NamedTuple):
     """For each thread at launch. Those that copy then give all but `producer_registers` away."""
     producer_registers: int
     steps: int
-    """Of 16 inputs, that a thread dequantizes at a time."""
+    """Of a tensor core, for which a thread dequantizes at a time."""
 
 
 _SHORT = Budget(160 * 1024, 80, 32, 1)
@@ -51,7 +51,7 @@ GROUPED_SHARED_BYTES = 128 * 1024
 _NUM_THREADS, _MIN_STAGES, _MAX_STAGES = 384, 3, 16
 _POINTERS = (
     "x words headers panels bias output weights expert_ids table pairs "
-    "shrunk lora_b owners first_ranks adapters deltas"
+    "shrunk lora_b owners first_ranks adapters deltas token_scales output_scales"
 )
 _NUMBERS = (
     "num_tokens num_tiles num_outputs num_splits num_groups reciprocal num_stages slot_bytes "
@@ -80,6 +80,13 @@ class Lora(NamedTuple):
     """Without it, LoRA's own kernel runs beside a gated GEMM, which only adds what that gives."""
 
 
+class Fp8Scales(NamedTuple):
+    """fp32. With them `x` is in FP8, in the matrix's order for that."""
+
+    tokens: Tensor
+    outputs: Tensor
+
+
 def can_multiply(matrix: PackedMatrix, num_outputs: int) -> bool:
     """A thread stores four outputs at once."""
     return runs_on(matrix.words) and num_outputs % 4 == 0
@@ -103,14 +110,14 @@ def block_tokens(num_tokens: int) -> int:
 
 
 @cache
-def choose_splits(num_tokens: int, num_tiles: int, num_outputs: int) -> int:
+def choose_splits(num_tokens: int, num_tiles: int, num_outputs: int, is_fp8: bool = False) -> int:
     """The split-K that ends soonest, by a rough model in microseconds."""
     tokens = block_tokens(num_tokens)
     num_pieces = cdiv(num_tokens, tokens) * cdiv(num_outputs, 2 * TILE)
 
     def time(num_splits: int) -> float:
         num_waves = cdiv(num_pieces * num_splits, num_multiprocessors())
-        piece = cdiv(num_tiles, num_splits) * max(tokens / 100, 0.4) + 1
+        piece = cdiv(num_tiles, num_splits) * max(tokens / (170 if is_fp8 else 100), 0.4) + 1
         partial_bytes = 4 * num_splits * num_tokens * num_outputs if num_splits > 1 else 0
         return float(num_waves * piece + partial_bytes / 2.5e6)
 
@@ -124,13 +131,16 @@ def gemm(
     num_splits: int,
     lora: Lora | None = None,
     is_gated: bool = False,
+    scales: Fp8Scales | None = None,
 ) -> Tensor:
     """[splits, tokens, outputs], with the Triton GEMM's bits, or else one split of its SwiGLU."""
     num_tokens, num_outputs = len(x), matrix.num_outputs // (1 + is_gated)
-    dtype = x.dtype if is_gated else partials_dtype(num_splits, num_tokens, x.dtype)
+    dtype = torch.half if is_gated else partials_dtype(num_splits, num_tokens, torch.half)
     output = x.new_empty(num_splits, num_tokens, num_outputs, dtype=dtype)
     fields = {"num_tokens": num_tokens, "num_outputs": num_outputs}
     fields |= {"num_choices": 1, "num_experts": 1, "num_sides": 1}
+    if scales:
+        fields |= {"token_scales": address(scales.tokens), "output_scales": address(scales.outputs)}
     if lora and lora.shrunk is None:
         deltas = _zeros(matrix.num_outputs, x.device)
         add_lora(deltas, x, lora.stack, lora.adapters, is_beside_gemm=False)
@@ -173,11 +183,13 @@ def launch(
     slot_words = matrix.most_bits * PLANE_WORDS
     slot_words += (header_words or INLINE_HEADER_WORDS) * (1 if has_one_header else 4)
     slot_bytes = 128 * cdiv(slot_words, 32)
-    stage_bytes = 2 * tokens * TILE + 2 * slot_bytes
+    stage_bytes = x.element_size() * tokens * TILE + 2 * slot_bytes
     is_grouped, shared_bytes = "expert_ids" in fields, BUDGETS[tokens].shared_bytes
     if is_grouped and tokens <= 32:
         shared_bytes = GROUPED_SHARED_BYTES
-    control_bytes = _control_bytes(header_words, is_gated)
+    kinds = has_one_header, is_grouped, is_gated, "shrunk" in fields, "deltas" in fields
+    variant = macros(tokens, header_words, *kinds, is_fp8="token_scales" in fields)
+    control_bytes = variant["CONTROL_BYTES"]
     shared_bytes = max(shared_bytes, _MIN_STAGES * stage_bytes + control_bytes)
     arguments = _Arguments(
         *map(address, (x, matrix.words, matrix.headers, matrix.panels, bias, output)),
@@ -191,10 +203,9 @@ def launch(
         gain=matrix.gain,
         **fields,
     )
-    kinds = has_one_header, is_grouped, is_gated, "shrunk" in fields, "deltas" in fields
     num_pieces = most_blocks * len(output) * arguments.num_sides
     num_pieces *= cdiv(arguments.num_outputs, TILE if is_gated else 2 * TILE)
-    compiled = kernel("gemm", x.device, **macros(tokens, header_words, *kinds))
+    compiled = kernel("gemm", x.device, **variant)
     compiled.launch(min(num_pieces, num_multiprocessors()), _NUM_THREADS, shared_bytes, arguments)
 
 
@@ -206,9 +217,11 @@ def macros(
     is_gated: bool = False,
     has_lora: bool = False,
     has_deltas: bool = False,
+    is_fp8: bool = False,
 ) -> dict[str, int]:
     """An expert's last block is seldom full. EXL2 has too many loops already for narrower ones."""
     has_narrower, budget = is_grouped and header_words == GPTQ_HEADER_WORDS, BUDGETS[tokens]
+    exchanges = is_gated and header_words != GPTQ_HEADER_WORDS
     return {
         "TOKENS": tokens,
         "MIN_TOKENS": max(tokens // 8, min(BUDGETS)) if has_narrower else tokens,
@@ -218,13 +231,9 @@ def macros(
         "IS_GATED": is_gated,
         "HAS_LORA": has_lora,
         "HAS_DELTAS": has_deltas,
+        "IS_FP8": is_fp8,
         "REGISTERS": budget.registers,
         "PRODUCER_REGISTERS": budget.producer_registers,
         "STEPS": budget.steps,
-        "CONTROL_BYTES": _control_bytes(header_words, is_gated),
+        "CONTROL_BYTES": 1024 * (7 + 4 * exchanges + 4 * is_fp8),  # Room for a `Control`.
     }
-
-
-def _control_bytes(header_words: int, is_gated: bool) -> int:
-    """Room for a `Control`."""
-    return 1024 * (11 if is_gated and header_words != GPTQ_HEADER_WORDS else 7)

@@ -13,6 +13,19 @@ constexpr int place_of(int number) { return number / 2 * 4 + number % 2; }
 
 INLINE u32 row_of(int number) { return number / 2 * 8 + threadIdx.x % 4 * 2 + number % 2; }
 
+// If IS_FP8: by the scales under which the weights and the inputs were rounded.
+template <int SIZE>
+INLINE void rescale(Sums<SIZE>& sums, const Work& work, u32 thread) {
+#pragma unroll
+    for (int number = 0; number < SIZE / 2; ++number) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float scale = work.output_scale(thread, i) * work.weights[row_of(number)];
+            sums[i / 2][place_of(number) + i % 2 * 2] *= scale;
+        }
+    }
+}
+
 // The first warpgroup gets the first two of each four outputs, and the second gets the others.
 template <int SIZE>
 INLINE void exchange(Sums<SIZE>& sums, float4* exchanged, u32 which, u32 thread) {
@@ -134,7 +147,7 @@ INLINE void finish(Sums<SIZE>& sums, const Arguments& a, const Work& work, u32 w
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
 #pragma unroll
-        for (int i = 0; i < SIZE; ++i) sums[side][i] *= a.gain;
+        for (int i = 0; i < SIZE; ++i) sums[side][i] *= IS_FP8 ? 1 : a.gain;
         if constexpr (HAS_LORA) {
             const u32 own = column + side * (IS_GATED ? a.num_outputs : 2);
             add_lora(sums[side], a, work, IS_GATED ? side : which, own);

@@ -2,7 +2,7 @@
 #pragma once
 #include "gemm_work.cuh"
 
-constexpr int MAX_STAGES = 16, NUM_INPUT_THREADS = 64, INPUT_BYTES = TOKENS * TILE * 2;
+constexpr int MAX_STAGES = 16, NUM_INPUT_THREADS = 64, INPUT_BYTES = TOKENS * ROW_BYTES;
 
 // A dense matrix's first stages are filled while the kernel before it runs. More would delay that
 // kernel's own loads.
@@ -74,29 +74,38 @@ INLINE void copy_weights(const Arguments& a, u32 which) {
     });
 }
 
-// A stage holds the first 64 inputs of all rows, and then the rest. Spare rows keep what they held,
+// They land with the work's first stage.
+INLINE void copy_token_scales(const Arguments& a, const Work& work, u32 thread) {
+    for (int row = thread; row < work.num_rows; row += NUM_INPUT_THREADS)
+        copy_word_async(shared_address(work.weights + row), a.token_scales + work.output_rows[row]);
+}
+
+// A stage holds the first 128 bytes of all rows, and then any more. Spare rows keep what they held,
 // which reaches no other row's sums.
 INLINE void copy_inputs(const Arguments& a, u32 thread) {
-    constexpr int STEP = NUM_INPUT_THREADS / 16, UNROLLED = TOKENS < 16 ? 2 : TOKENS < 128 ? 4 : 8;
-    const u32 column = thread % 16;
+    constexpr int COLUMNS = ROW_BYTES / 16, STEP = NUM_INPUT_THREADS / COLUMNS;
+    constexpr int UNROLLED = TOKENS < 16 ? 2 : TOKENS < 128 ? 4 : 8;
+    const u32 column = thread % COLUMNS;
     Stages stages{a};
     wait_for_inputs();
     stages.control().queue.for_each([&](const Work& work) {
         const int num_rows = work.num_rows, end = work.end_tile;
+        if constexpr (IS_FP8) copy_token_scales(a, work, thread);
         for (int tile = work.first_tile; tile < end; ++tile, stages.advance()) {
-            const uint4* source = a.x + tile * 16 + column;
-            const u32 half = stages.inputs() + column / 8 * (INPUT_BYTES / 2);
+            const uint4* source = a.x + tile * COLUMNS + column;
+            const u32 half = stages.inputs() + column / 8 * TOKENS * 128;
             mbarrier_wait(stages.empty(), stages.ring.parity ^ 1);
 #pragma unroll 1
-            for (int first = thread / 16; first < num_rows; first += UNROLLED * STEP) {
+            for (int first = thread / COLUMNS; first < num_rows; first += UNROLLED * STEP) {
                 u32 offsets[UNROLLED];
 #pragma unroll
                 for (int i = 0; i < UNROLLED; ++i)
                     offsets[i] = work.input_offsets[first + i * STEP];
 #pragma unroll
                 for (int i = 0; i < UNROLLED; ++i) {
-                    const u32 place = swizzled(first + i % 2 * STEP, column % 8) + i / 2 * 1024;
-                    if (first + i * STEP < num_rows) copy_async(half + place, source + offsets[i]);
+                    const int row = i * STEP;
+                    const u32 place = swizzled(first + row % 8, column % 8) + row / 8 * 1024;
+                    if (first + row < num_rows) copy_async(half + place, source + offsets[i]);
                 }
             }
             mbarrier_arrive_after_copies(stages.full());

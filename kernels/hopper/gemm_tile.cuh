@@ -8,12 +8,25 @@ constexpr int TILE = 128, PLANE_BYTES = TILE * TILE / 8, NUM_WIDTHS = 6;
 constexpr int INLINE_HEADER_BYTES = HEADER_WORDS ? 0 : 4 * TILE;
 constexpr bool HAS_ZERO_POINTS = HEADER_WORDS == 96;
 
+// What a token has for one tile. A tensor core takes 32 bytes of that in a step.
+constexpr int ROW_BYTES = TILE * (IS_FP8 ? 1 : 2), NUM_STEPS = ROW_BYTES / 32;
+
 constexpr int width(int index) { return index ? 7 - index : 8; }
 
 // a * b + c, on words that each hold two fp16 numbers.
 INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
     return c;
+}
+
+// Two such words, each times `factor`, as four numbers in FP8.
+INLINE u32 to_fp8(u32 first, u32 second, u32 factor) {
+    asm("{ .reg .b32 a, b; .reg .b16 low, high;"
+        "mul.rn.f16x2 a, %0, %2; cvt.rn.satfinite.e4m3x2.f16x2 low, a;"
+        "mul.rn.f16x2 b, %1, %2; cvt.rn.satfinite.e4m3x2.f16x2 high, b;"
+        "mov.b32 %0, {low, high}; }"
+        : "+r"(first) : "r"(second), "r"(factor));
+    return first;
 }
 
 constexpr u32 twice(u32 half) { return half * 0x10001; }
@@ -54,10 +67,19 @@ public:
             __byte_perm(first[header + thread / 8], second[header + thread / 8], selector));
     }
 
-    // A tensor core's left operand: outputs `2 * half` and the next, for a step of 16 inputs.
-    INLINE void fragment(u32* words, int half, int step) const {
+    // A tensor core's left operand: outputs `2 * half` and the next, for one step. If IS_FP8, the
+    // weights of each of the four outputs are rounded under its factor.
+    INLINE void fragment(u32* words, int half, int step, const u32* factors = nullptr) const {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = pair(2 * half + i % 2, 2 * step + i / 2);
+        for (int i = 0; i < 4; ++i) {
+            const int output = 2 * half + i % 2, index = 2 * step + i / 2;
+            if constexpr (IS_FP8) {
+                const u32 first = pair(output, 2 * index), second = pair(output, 2 * index + 1);
+                words[i] = to_fp8(first, second, factors[output]);
+            } else {
+                words[i] = pair(output, index);
+            }
+        }
     }
 
 private:

@@ -21,6 +21,7 @@ struct Arguments {
     const u32 *shrunk, *lora_b;
     const int *owners, *first_ranks, *adapters;
     float* deltas;
+    const float *token_scales, *output_scales;
     int num_tokens, num_tiles, num_outputs, num_splits, num_groups, reciprocal;
     int num_stages, slot_bytes, is_fp32;
     int num_choices, first_expert, num_experts, num_sides, num_blocks, is_per_pair, is_per_side;
@@ -44,7 +45,14 @@ struct Work {
     i64 output_offset;
     u32 input_offsets[TOKENS];  // In units of 16 bytes.
     int output_rows[TOKENS];
-    float weights[TOKENS];
+    float weights[TOKENS];  // The router's or, if IS_FP8, the tokens' scales.
+    float output_scales[IS_FP8 ? 2 * TILE : 1];
+
+    // For one of the 256 threads that multiply, and one of its four outputs.
+    INLINE float output_scale(u32 thread, int output) const {
+        if constexpr (!IS_GATED || EXCHANGES) return output_scales[thread / 4 * 4 + output];
+        return output_scales[output / 2 * TILE + thread / 4 * 2 + output % 2];
+    }
 
     // A panel's tiles of the width at `index` lie between this bound and the next.
     INLINE int bound(u32 which, int index) const {
@@ -115,6 +123,15 @@ INLINE void describe_adapters(const Arguments& a, Work& work, u32 first_token, u
     work.lora_steps[which] = __reduce_or_sync(0xFFFF << 16 * which, steps);
 }
 
+INLINE void describe_scales(const Arguments& a, Work& work, u32 lane) {
+    const u32 last = (IS_GATED ? 2 : 1) * a.num_outputs - 1;
+#pragma unroll
+    for (u32 first = 0; first < 2 * TILE; first += 32) {
+        const u32 output = work.panels[first / TILE] * TILE + first % TILE + lane;
+        work.output_scales[first + lane] = __ldg(a.output_scales + min(output, last));
+    }
+}
+
 // Thread blocks that run at once share a few blocks of tokens, which then stay in the L2 cache.
 INLINE void deal_dense(const Arguments& a, Queue& queue, Ring& ring, u32 lane) {
     constexpr u32 GROUP = 8;
@@ -128,10 +145,11 @@ INLINE void deal_dense(const Arguments& a, Queue& queue, Ring& ring, u32 lane) {
         work.num_rows = min(TOKENS, a.num_tokens - first_token);
         work.is_read_once = num_blocks == 1;
         for (u32 row = lane; row < TOKENS; row += 32) {
-            work.input_offsets[row] = (first_token + row) * a.num_tiles * (TILE / 8);
+            work.input_offsets[row] = (first_token + row) * a.num_tiles * (ROW_BYTES / 16);
             work.output_rows[row] = first_token + row;
         }
         if constexpr (HAS_LORA) __syncwarp(), describe_adapters(a, work, first_token, lane);
+        if constexpr (IS_FP8) __syncwarp(), describe_scales(a, work, lane);
         queue.publish(ring);
     }
 }
@@ -153,7 +171,7 @@ INLINE void describe_pairs(
     const auto put = [&](u32 row, u32 pair) {
         const u32 first = a.is_per_side ? side * a.num_choices * a.num_tokens : 0;
         const u32 source = first + (a.is_per_pair ? pair : pair % a.num_tokens);
-        work.input_offsets[row] = source * a.num_tiles * (TILE / 8);
+        work.input_offsets[row] = source * a.num_tiles * (ROW_BYTES / 16);
         work.output_rows[row] = pair;
         work.weights[row] = a.weights ? a.weights[pair] : 1.0f;
     };

@@ -1,6 +1,6 @@
 // Hopper's instructions that the kernels use. An address in shared memory is a 32-bit number.
 //
-// A number of 16 bits is fp16, unless IS_BFLOAT16.
+// A number of 16 bits is fp16, unless IS_BFLOAT16. If IS_FP8, `wgmma` takes E4M3 instead.
 #pragma once
 
 using u16 = unsigned short;
@@ -83,6 +83,10 @@ struct Ring {
 // 16 bytes.
 INLINE void copy_async(u32 target, const void* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+INLINE void copy_word_async(u32 target, const void* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 // For data that is read once, which then leaves other data in the L2 cache.
@@ -207,12 +211,18 @@ INLINE void pin(u32 (&registers)[SIZE]) {
 #define SUMS_128(d) SUMS_64(d), SUMS_64(d + 64)
 
 // The instruction, up to the names of its accumulators.
+#if IS_FP8
+#define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {"
+#define WGMMA_FLAGS ", 1, 1, 1;"
+#else
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16" MMA_TYPES " {"
+#define WGMMA_FLAGS ", 1, 1, 1, 0;"
+#endif
 
-// d += a @ b.T, where `a` is [64, 16] in registers, and `b` [N, 16] in shared memory.
+// d += a @ b.T, where `a` is 64 rows of 32 bytes in registers, and `b` N of them in shared memory.
 #define DEFINE_WGMMA(N, SIZE, OPERANDS)                                     \
     INLINE void wgmma(float (&d)[SIZE], const u32* a, u64 b) {              \
-        asm volatile(WGMMA(N) NAMES_##SIZE "}, " OPERANDS ", 1, 1, 1, 0;"   \
+        asm volatile(WGMMA(N) NAMES_##SIZE "}, " OPERANDS WGMMA_FLAGS       \
                      : SUMS_##SIZE(d)                                       \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
     }
