@@ -24,8 +24,8 @@ from exserve.kernels.metadata import Activation, LoraStack
 
 _PANELS_AT_LOAD = 16
 """So many are dequantized at a time, to choose their scales."""
-MAX_TOKENS_ON_HOPPER = 2048
-"""Past this, expanding a packed matrix for cuBLAS is faster than the CUDA GEMM."""
+MIN_TOKENS_ON_HOPPER, MAX_TOKENS_ON_HOPPER = 129, 640
+"""For the CUDA GEMM in FP8. It is as fast in 16 bits below, and cuBLAS is faster above."""
 
 
 def fp8_linear(linear: Linear, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -102,6 +102,8 @@ class _Packed(_Fp8Linear):
         super().__init__(short, bias, dtype)
         self._matrix = matrix = short.matrix
         self._fusing = short
+        if short.is_on_hopper:
+            self.min_fp8_tokens = MIN_TOKENS_ON_HOPPER
         if matrix.run == 2:
             self._widens_runs = True
             self.fp8_order = matrix.order.view(-1, 2, 4, 2).transpose(1, 2).flatten()

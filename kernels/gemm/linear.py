@@ -79,7 +79,8 @@ class PackedLinear:
 
     def multiply(self, x: Tensor, tiling: Tiling) -> Tensor:
         if self.is_on_hopper:
-            return hopper.gemm(x, self.matrix, self._bias, tiling.num_splits)
+            dtype = x.dtype if tiling.num_splits == 1 else None  # That saves a launch to round it.
+            return hopper.gemm(x, self.matrix, self._bias, tiling.num_splits, dtype=dtype)
         return gemm(x, self.matrix, self._bias, tiling)
 
     def operands(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, float]]:

@@ -1,6 +1,6 @@
 // The GEMM of packed weights, dense or grouped, as a persistent and warp-specialized kernel.
 //
-// In the first warpgroup, one warp deals out work, one copies weights and two copy inputs. The two
+// In the first warpgroup, one warp deals out work, one copies weights, and two inputs. The two
 // other warpgroups each take a panel, and read the same inputs. They dequantize a part of a tile
 // into registers while the tensor cores multiply the last part. If IS_FP8, the inputs are in FP8,
 // and the weights are rounded to it there, as in `fp8/packed.py`.
@@ -13,6 +13,9 @@ constexpr int COMPILER_VERSION = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR
 // would reserve each one's operands for the whole kernel. Version 13.5 would wait after each wgmma.
 [[maybe_unused]] constexpr bool OVERLAPS_TILES =
     HAS_ZERO_POINTS && MIN_TOKENS == TOKENS && COMPILER_VERSION <= 1302;
+
+// With one group of steps in a tile, the next tile would overwrite its pending operands.
+static_assert(2 * STEPS <= NUM_STEPS);
 
 template <int BITS>
 INLINE Tile<BITS> receive(const Stages& stages, int index, u32 which, u32 thread) {
@@ -136,8 +139,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS) gemm(const __grid_constant__ A
     if (warp < 4) {
         release_registers<PRODUCER_REGISTERS>();
         if (warp == 0) deal(a, control.queue, lane);
-        else if (warp > 1) copy_inputs(a, threadIdx.x - 64);
-        else if (lane < 2) copy_weights(a, lane);
+        else if (warp > 1 && !USES_TMA) gather_inputs(a, threadIdx.x - 64);
+        else if (USES_TMA && threadIdx.x == 64) copy_inputs(a);
+        else if (warp == 1 && lane < 2) copy_weights(a, lane);
     } else {
         acquire_registers<(3 * REGISTERS - PRODUCER_REGISTERS) / 2>();
         control.queue.for_each([&](const Work& work) {

@@ -1,7 +1,7 @@
 """Launching `gemm.cu`, which multiplies by a `PackedMatrix`, or by a stack of experts in one."""
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from exserve.kernels.gemm.layout import GPTQ_HEADER_WORDS, INLINE_HEADER_WORDS, 
 from exserve.kernels.gemm.packing import PackedMatrix
 from exserve.kernels.hopper.lora import add_lora, fits
 from exserve.kernels.hopper.nvrtc import MAX_SHARED_BYTES, address, kernel, runs_on
+from exserve.kernels.hopper.tma import TensorMap, tensor_map
 from exserve.kernels.linear import MAX_SPLIT_K, partials_dtype
 from exserve.kernels.metadata import LoraStack
 from exserve.kernels.triton_utils import num_multiprocessors
@@ -19,6 +20,8 @@ from exserve.kernels.triton_utils import num_multiprocessors
 MAX_EXL2_TOKENS = 2048
 """Past this, dequantizing an EXL2 matrix and calling cuBLAS is faster. For GPTQ it never is."""
 MAX_LORA_BAND = 512
+MIN_TMA_TOKENS = 32
+"""From this size of a block, the copy engine fetches a dense GEMM's inputs faster than warps do."""
 MAX_DELTA_TOKENS = 16
 """At 64, it is slower to start LoRA's kernel before a gated GEMM than after it."""
 
@@ -65,9 +68,11 @@ class _Arguments(ctypes.Structure):
     `PackedMatrix`, of the experts' `Blocks` and `Stack`, and of `LoraStack`."""
 
     _fields_ = (
+        ("inputs", TensorMap),
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int) for name in _NUMBERS.split()),
         ("gain", ctypes.c_float),
+        ("padding", ctypes.c_char * 64),  # C++ aligns a tensor map, and so the struct's end.
     )
 
 
@@ -132,10 +137,11 @@ def gemm(
     lora: Lora | None = None,
     is_gated: bool = False,
     scales: Fp8Scales | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """[splits, tokens, outputs], with the Triton GEMM's bits, or else one split of its SwiGLU."""
     num_tokens, num_outputs = len(x), matrix.num_outputs // (1 + is_gated)
-    dtype = torch.half if is_gated else partials_dtype(num_splits, num_tokens, torch.half)
+    dtype = torch.half if is_gated else dtype or partials_dtype(num_splits, num_tokens, torch.half)
     output = x.new_empty(num_splits, num_tokens, num_outputs, dtype=dtype)
     fields = {"num_tokens": num_tokens, "num_outputs": num_outputs}
     fields |= {"num_choices": 1, "num_experts": 1, "num_sides": 1}
@@ -191,7 +197,11 @@ def launch(
     variant = macros(tokens, header_words, *kinds, is_fp8="token_scales" in fields)
     control_bytes = variant["CONTROL_BYTES"]
     shared_bytes = max(shared_bytes, _MIN_STAGES * stage_bytes + control_bytes)
+    inputs = TensorMap()
+    if variant["USES_TMA"]:
+        inputs = _input_map(address(x), len(x), x.shape[1] // TILE, x.element_size(), tokens)
     arguments = _Arguments(
+        inputs,
         *map(address, (x, matrix.words, matrix.headers, matrix.panels, bias, output)),
         num_tiles=x.shape[-1] // TILE,
         num_splits=len(output),
@@ -207,6 +217,16 @@ def launch(
     num_pieces *= cdiv(arguments.num_outputs, TILE if is_gated else 2 * TILE)
     compiled = kernel("gemm", x.device, **variant)
     compiled.launch(min(num_pieces, num_multiprocessors()), _NUM_THREADS, shared_bytes, arguments)
+
+
+@lru_cache(1024)
+def _input_map(
+    first: int, num_tokens: int, num_tiles: int, itemsize: int, box_tokens: int
+) -> ctypes.Array[ctypes.c_uint64]:
+    """A box is one tile of a block's tokens, in columns of 128 bytes."""
+    sizes = 64, num_tokens, num_tiles * itemsize, 1
+    strides = num_tiles * itemsize * TILE, 128, 128
+    return tensor_map(first, sizes, strides, (64, box_tokens, itemsize, 1))
 
 
 def macros(
@@ -232,6 +252,7 @@ def macros(
         "HAS_LORA": has_lora,
         "HAS_DELTAS": has_deltas,
         "IS_FP8": is_fp8,
+        "USES_TMA": tokens >= MIN_TMA_TOKENS and not is_grouped,
         "REGISTERS": budget.registers,
         "PRODUCER_REGISTERS": budget.producer_registers,
         "STEPS": budget.steps,

@@ -29,7 +29,7 @@ INLINE void rescale(Sums<SIZE>& sums, const Work& work, u32 thread) {
 // The first warpgroup gets the first two of each four outputs, and the second gets the others.
 template <int SIZE>
 INLINE void exchange(Sums<SIZE>& sums, float4* exchanged, u32 which, u32 thread) {
-    const auto meet = [&] { barrier_sync(1 + thread / 32 % 4, 64); };
+    const auto meet = [&] { barrier_sync<64>(1 + thread / 32 % 4); };
 #pragma unroll
     for (int first = 0; first < SIZE; first += 4) {
         float v[4];

@@ -2,11 +2,13 @@
 #pragma once
 #include "gemm_work.cuh"
 
-constexpr int MAX_STAGES = 16, NUM_INPUT_THREADS = 64, INPUT_BYTES = TOKENS * ROW_BYTES;
+static_assert(USES_TMA || !IS_FP8);
+
+constexpr int MAX_STAGES = 16, INPUT_BYTES = TOKENS * ROW_BYTES;
 
 // A dense matrix's first stages are filled while the kernel before it runs. More would delay that
 // kernel's own loads.
-constexpr int EARLY_STAGES = 2;
+constexpr int EARLY_STAGES = HAS_ZERO_POINTS ? 2 : 4;
 
 struct Control {
     u64 full[MAX_STAGES], empty[MAX_STAGES];
@@ -74,38 +76,49 @@ INLINE void copy_weights(const Arguments& a, u32 which) {
     });
 }
 
-// They land with the work's first stage.
-INLINE void copy_token_scales(const Arguments& a, const Work& work, u32 thread) {
-    for (int row = thread; row < work.num_rows; row += NUM_INPUT_THREADS)
-        copy_word_async(shared_address(work.weights + row), a.token_scales + work.output_rows[row]);
+// One thread. A stage holds the first 128 bytes of all rows, and then any more.
+INLINE void copy_inputs(const Arguments& a) {
+    Stages stages{a};
+    prefetch_map(a.inputs);
+    wait_for_inputs();
+    stages.control().queue.for_each([&](const Work& work) {
+        const int first_token = work.output_rows[0], end = work.end_tile;
+        u32 scale_bytes = IS_FP8 ? (work.num_rows + 3) / 4 * 16 : 0;
+        for (int tile = work.first_tile; tile < end; ++tile, stages.advance(), scale_bytes = 0) {
+            const u32 full = stages.full();
+            mbarrier_wait(stages.empty(), stages.ring.parity ^ 1);
+            mbarrier_expect(full, INPUT_BYTES + scale_bytes);
+            copy_box(stages.inputs(), a.inputs, {0, first_token, tile * ROW_BYTES / 128, 0}, full);
+            if (!scale_bytes) continue;
+            const float* scales = a.token_scales + first_token;
+            copy_bulk(shared_address(work.weights), scales, scale_bytes, full, cache_policy(false));
+        }
+    });
 }
 
-// A stage holds the first 128 bytes of all rows, and then any more. Spare rows keep what they held,
-// which reaches no other row's sums.
-INLINE void copy_inputs(const Arguments& a, u32 thread) {
-    constexpr int COLUMNS = ROW_BYTES / 16, STEP = NUM_INPUT_THREADS / COLUMNS;
-    constexpr int UNROLLED = TOKENS < 16 ? 2 : TOKENS < 128 ? 4 : 8;
-    const u32 column = thread % COLUMNS;
+// The same for rows that lie anywhere. Spare rows keep what they held, which reaches no other row's
+// sums.
+INLINE void gather_inputs(const Arguments& a, u32 thread) {
+    constexpr int STEP = NUM_INPUT_THREADS / 16, UNROLLED = TOKENS < 16 ? 2 : TOKENS < 128 ? 4 : 8;
+    const u32 column = thread % 16;
     Stages stages{a};
     wait_for_inputs();
     stages.control().queue.for_each([&](const Work& work) {
         const int num_rows = work.num_rows, end = work.end_tile;
-        if constexpr (IS_FP8) copy_token_scales(a, work, thread);
         for (int tile = work.first_tile; tile < end; ++tile, stages.advance()) {
-            const uint4* source = a.x + tile * COLUMNS + column;
-            const u32 half = stages.inputs() + column / 8 * TOKENS * 128;
+            const uint4* source = a.x + tile * 16 + column;
+            const u32 half = stages.inputs() + column / 8 * (INPUT_BYTES / 2);
             mbarrier_wait(stages.empty(), stages.ring.parity ^ 1);
 #pragma unroll 1
-            for (int first = thread / COLUMNS; first < num_rows; first += UNROLLED * STEP) {
+            for (int first = thread / 16; first < num_rows; first += UNROLLED * STEP) {
                 u32 offsets[UNROLLED];
 #pragma unroll
                 for (int i = 0; i < UNROLLED; ++i)
                     offsets[i] = work.input_offsets[first + i * STEP];
 #pragma unroll
                 for (int i = 0; i < UNROLLED; ++i) {
-                    const int row = i * STEP;
-                    const u32 place = swizzled(first + row % 8, column % 8) + row / 8 * 1024;
-                    if (first + row < num_rows) copy_async(half + place, source + offsets[i]);
+                    const u32 place = swizzled(first + i % 2 * STEP, column % 8) + i / 2 * 1024;
+                    if (first + i * STEP < num_rows) copy_async(half + place, source + offsets[i]);
                 }
             }
             mbarrier_arrive_after_copies(stages.full());

@@ -11,6 +11,7 @@ constexpr bool EXCHANGES = IS_GATED && !HAS_ZERO_POINTS;
 
 // gemm.py says what these hold.
 struct Arguments {
+    TensorMap inputs;
     const uint4* x;
     const char *words, *headers;
     const int* panels;
@@ -45,7 +46,7 @@ struct Work {
     i64 output_offset;
     u32 input_offsets[TOKENS];  // In units of 16 bytes.
     int output_rows[TOKENS];
-    float weights[TOKENS];  // The router's or, if IS_FP8, the tokens' scales.
+    alignas(16) float weights[TOKENS];  // The router's or, if IS_FP8, the tokens' scales.
     float output_scales[IS_FP8 ? 2 * TILE : 1];
 
     // For one of the 256 threads that multiply, and one of its four outputs.
@@ -61,7 +62,7 @@ struct Work {
     }
 };
 
-constexpr int NUM_WORKS = 4;
+constexpr int NUM_WORKS = 4, NUM_INPUT_THREADS = USES_TMA ? 1 : 64;
 
 // A ring of works, from the warp that writes them to each of those that read them.
 struct Queue {
@@ -145,7 +146,7 @@ INLINE void deal_dense(const Arguments& a, Queue& queue, Ring& ring, u32 lane) {
         work.num_rows = min(TOKENS, a.num_tokens - first_token);
         work.is_read_once = num_blocks == 1;
         for (u32 row = lane; row < TOKENS; row += 32) {
-            work.input_offsets[row] = (first_token + row) * a.num_tiles * (ROW_BYTES / 16);
+            if (!USES_TMA) work.input_offsets[row] = (first_token + row) * a.num_tiles * (TILE / 8);
             work.output_rows[row] = first_token + row;
         }
         if constexpr (HAS_LORA) __syncwarp(), describe_adapters(a, work, first_token, lane);
@@ -171,7 +172,7 @@ INLINE void describe_pairs(
     const auto put = [&](u32 row, u32 pair) {
         const u32 first = a.is_per_side ? side * a.num_choices * a.num_tokens : 0;
         const u32 source = first + (a.is_per_pair ? pair : pair % a.num_tokens);
-        work.input_offsets[row] = source * a.num_tiles * (ROW_BYTES / 16);
+        work.input_offsets[row] = source * a.num_tiles * (TILE / 8);
         work.output_rows[row] = pair;
         work.weights[row] = a.weights ? a.weights[pair] : 1.0f;
     };

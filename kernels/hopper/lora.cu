@@ -162,15 +162,6 @@ INLINE void shrink(const Arguments& args, int first_rank, int num_ranks, Shared&
     }
 }
 
-// To the same place in that block's shared memory, where the barrier counts its bytes.
-INLINE void send(float sum, u32 place, u32 barrier, int block) {
-    asm volatile(
-        "{ .reg .b32 place, barrier;"
-        "mapa.shared::cluster.u32 place, %1, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %0, [barrier]; }"
-        ::"r"(__float_as_uint(sum)), "r"(place), "r"(barrier), "r"(block) : "memory");
-}
-
 // Every block gets this one's sums, with zeros for the ranks that the adapter leaves unused.
 INLINE void send_sums(const int (&owners)[TILES], int adapter, Shared& shared) {
 #pragma unroll
@@ -309,7 +300,7 @@ lora(const __grid_constant__ Arguments args) {
         mbarrier_publish();
     }
     __syncthreads();
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    cluster_arrive();
 
     if (job.is_slots_first) prefetch(args.stack, matrix, job.slot);
     const int first_rank = matrix.first_rank + job.slot * matrix.num_slot_ranks;
@@ -323,7 +314,7 @@ lora(const __grid_constant__ Arguments args) {
     if (!args.is_beside_gemm) pdl_wait();  // Or else that GEMM has waited for `x`.
     shrink(args, first_rank, matrix.num_slot_ranks, shared);
     __syncthreads();
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block's barrier is ready.
+    cluster_wait();  // Every block's barrier is ready.
     send_sums(owners, job.adapter, shared);
     expand(args, matrix, first_rank, shared);
 }

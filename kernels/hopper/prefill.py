@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from exserve.kernels.hopper import nvrtc
+from exserve.kernels.hopper.tma import TensorMap, tensor_map
 from exserve.kernels.metadata import AttentionMetadata, AttentionParams
 from exserve.kernels.triton_utils import num_multiprocessors
 
@@ -16,12 +17,10 @@ _QUERIES, _PAGE, _PANEL = 128, 64, 64
 _NUM_THREADS, _NUM_CONSUMER_WARPS = 384, 8
 _AXIS_SLOTS = 2**30
 
-_TensorMap = ctypes.c_uint64 * 16
-
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
-        *((name, _TensorMap) for name in ("queries", "keys", "values")),
+        *((name, TensorMap) for name in ("queries", "keys", "values")),
         *((name, ctypes.c_void_p) for name in ("cu_seqlens_q", "seq_lens", "page_table")),
         *((name, ctypes.c_int) for name in ("num_rows", "table_width")),
         *((name, ctypes.c_void_p) for name in ("output", "partials", "flags")),
@@ -100,7 +99,7 @@ def _query_map(
 ) -> ctypes.Array[ctypes.c_uint64]:
     sizes = head_size, num_heads, num_tokens, 1
     strides = 2 * head_size, 2 * math.prod(sizes[:2]), 2 * math.prod(sizes)
-    return _tensor_map(address, sizes, strides, (_PANEL, group, _QUERIES // group, 1))
+    return tensor_map(address, sizes, strides, (_PANEL, group, _QUERIES // group, 1))
 
 
 @lru_cache(1024)
@@ -109,27 +108,4 @@ def _page_map(address: int, num_pages: int, entry_size: int) -> ctypes.Array[cty
     sizes = entry_size, _AXIS_SLOTS, num_pages * _PAGE + 1, _AXIS_SLOTS + 1
     stride = 2 * entry_size
     strides = stride, stride, 2**64 // _AXIS_SLOTS - stride
-    return _tensor_map(address, sizes, strides, (_PANEL, _PAGE, 1, 1))
-
-
-def _tensor_map(
-    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> ctypes.Array[ctypes.c_uint64]:
-    """For TMA, over numbers of 16 bits. The contiguous axis comes first. Strides are in bytes."""
-    from cuda.bindings import driver
-
-    result = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        len(sizes),
-        address,
-        [driver.cuuint64_t(size) for size in sizes],
-        [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(size) for size in box],
-        [driver.cuuint32_t(1) for _ in box],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    encoded = nvrtc.checked(result)
-    return _TensorMap.from_buffer_copy(_TensorMap.from_address(encoded.getPtr()))
+    return tensor_map(address, sizes, strides, (_PANEL, _PAGE, 1, 1))

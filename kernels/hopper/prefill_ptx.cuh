@@ -3,28 +3,6 @@
 
 #include "ptx.cuh"
 
-struct alignas(64) TensorMap {
-    u64 words[16];
-};
-
-INLINE void prefetch_map(const TensorMap& map) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-// By TMA. Whatever lies outside the tensor arrives as zeros, and counts among the barrier's bytes.
-INLINE void copy_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-        ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
-        : "memory");
-}
-
-// A named barrier of two warpgroups.
-INLINE void pair_sync(u32 name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
-
-INLINE void pair_arrive(u32 name) { asm volatile("bar.arrive %0, 256;" ::"r"(name) : "memory"); }
-
 // With a predicate and not a branch, the assembler still knows that the warp is converged.
 #define IF_FIRST_OPERAND "{ .reg .pred is_wanted; setp.ne.u32 is_wanted, %0, 0; @is_wanted "
 

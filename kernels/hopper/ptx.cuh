@@ -34,8 +34,14 @@ INLINE void acquire_registers() {
 }
 
 // `__syncthreads` for some of a block's warps. Barrier 0 is that of the whole block.
-INLINE void barrier_sync(u32 number, u32 num_threads) {
-    asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(num_threads) : "memory");
+template <int THREADS>
+INLINE void barrier_sync(u32 number) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
+template <int THREADS>
+INLINE void barrier_arrive(u32 number) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
 INLINE void mbarrier_init(u32 barrier, int num_arrivals) {
@@ -71,6 +77,31 @@ INLINE void mbarrier_wait(u32 barrier, u32 parity) {
         ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// The two halves of a barrier for all threads of a cluster. It orders no memory.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same address in another block of the cluster.
+INLINE u32 in_block(u32 place, int block) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(place) : "r"(block));
+    return place;
+}
+
+// To that block's shared memory, where its barrier counts the bytes.
+INLINE void send(float number, u32 place, u32 barrier, int block) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
+                 ::"r"(in_block(place, block)), "r"(in_block(barrier, block)), "f"(number)
+                 : "memory");
+}
+
+INLINE void send(float4 numbers, u32 place, u32 barrier, int block) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, [%1];"
+        ::"r"(in_block(place, block)), "r"(in_block(barrier, block)),
+        "f"(numbers.x), "f"(numbers.y), "f"(numbers.z), "f"(numbers.w) : "memory");
+}
+
 // A place in a ring of buffers, and the parity of the lap.
 struct Ring {
     u32 index = 0, parity = 0;
@@ -83,10 +114,6 @@ struct Ring {
 // 16 bytes.
 INLINE void copy_async(u32 target, const void* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-}
-
-INLINE void copy_word_async(u32 target, const void* source) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 // For data that is read once, which then leaves other data in the L2 cache.
@@ -103,6 +130,23 @@ INLINE void copy_bulk(u32 target, const void* source, u32 num_bytes, u32 barrier
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;"
         ::"r"(target), "l"(source), "r"(num_bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+struct alignas(64) TensorMap {
+    u64 words[16];
+};
+
+INLINE void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// By TMA. Whatever lies outside the tensor arrives as zeros, and counts among the barrier's bytes.
+INLINE void copy_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+        ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+        : "memory");
 }
 
 // Orders this thread's view of shared memory before that of the tensor cores and the copy engine.

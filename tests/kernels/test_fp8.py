@@ -34,7 +34,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 LONG = MAX_FUSED_TOKENS + 1
-TOKEN_COUNTS = [33, LONG, *([64, 65, 100, 300] if HAS_GPU else [])]
+TOKEN_COUNTS = [
+    33,
+    LONG,
+    *([64, 65, 100, 129, 300, fp8.MAX_TOKENS_ON_HOPPER + 1] if HAS_GPU else []),
+]
 BOUND = 8e-3
 """A few roundings fall the other way. Leaving either operand unrounded would give over 0.02."""
 
@@ -137,7 +141,7 @@ def test_gptq_with_a_bias_in_slices_and_after_an_activation(on_hopper, device, m
     x = reference.act_and_mul(gate_up, "silu", bias.dtype)
     output = linear.after_activation(gate_up, "silu", bias.dtype)
     assert relative_error(output.float().sum(0), linear(x).float().sum(0)) < BOUND
-    assert len(x) - 1 == (64 if exact.is_on_hopper else 32)
+    assert len(x) - 1 == (128 if exact.is_on_hopper else 32)
     assert torch.equal(linear(x[:-1]), exact(x[:-1]))
 
 
@@ -187,7 +191,7 @@ def test_the_decoder_is_as_near_to_16_bits_as_its_emulation_is(device, tmp_path,
 
     def logits(backend, bits, dtype):
         backend = replace(backend, activation_bits=bits)
-        return decoder_logits(checkpoint, backend, dtype, [(20, 65)], device)
+        return decoder_logits(checkpoint, backend, dtype, [(20, 129 if HAS_GPU else 65)], device)
 
     exact = logits(plain, 16, torch.float32)
     emulated = relative_error(logits(plain, 8, torch.float32), exact)

@@ -9,6 +9,7 @@ from torch.nn import functional
 pytest.importorskip("triton")
 
 from exserve.kernels import reference
+from exserve.kernels.fp8.linear import fp8_linear
 from exserve.kernels.gemm import matmul
 from exserve.kernels.gemm.layout import EXL2_HEADER_WORDS, GPTQ_HEADER_WORDS
 from exserve.kernels.gemm.linear import exl2_linear, gptq_linear
@@ -63,6 +64,20 @@ def test_it_compiles_with_overlapped_multiplications(tokens, kind):
     assert not re.search(r"serialized|injected|ignored|warning", report)
 
 
+@pytest.mark.parametrize("header_words", [0, GPTQ_HEADER_WORDS])
+def test_it_compiles_so_in_fp8_too(header_words):
+    report = compiler_report("gemm", gemm.macros(128, header_words, is_gated=True, is_fp8=True))
+    assert f"Used {gemm.BUDGETS[128].registers} registers" in report
+    assert not re.search(r"serialized|injected|ignored|warning", report)
+
+
+@pytest.mark.parametrize("tokens", gemm.BUDGETS)
+def test_the_usual_gptq_kernel_spills_nothing(tokens):
+    assert " 0 bytes spill stores" in compiler_report(
+        "gemm", gemm.macros(tokens, GPTQ_HEADER_WORDS)
+    )
+
+
 def test_splits_fill_the_card_in_short_steps_only(monkeypatch):
     monkeypatch.setattr(gemm, "num_multiprocessors", lambda: 132)
     choose = gemm.choose_splits.__wrapped__
@@ -107,6 +122,22 @@ def test_swiglu_in_the_same_launch(kind, num_tokens):
     gate, up = (x.float() @ weight).chunk(2, dim=1)
     actual = gemm.gemm(reference.reorder(x, linear.order), linear.matrix, None, 1, is_gated=True)
     assert max(map(relative_error, actual[0][::7], (functional.silu(gate) * up)[::7])) < 2e-3
+
+
+@needs_hopper
+@pytest.mark.parametrize("num_tokens", [129, 256, 633])
+@pytest.mark.parametrize("kind", GATED)
+def test_swiglu_in_the_same_launch_in_fp8(kind, num_tokens, monkeypatch):
+    exact, _ = GATED[kind]()
+    linear = fp8_linear(exact, None, torch.float16)
+    x = noise(num_tokens, 640, device="cuda") / (1 + torch.arange(num_tokens).cuda()[:, None] % 7)
+    x = reference.reorder(x, linear.order)
+    monkeypatch.setattr(gemm, "choose_splits", lambda *_: 1)
+    actual = linear.fused(x, None, None, True)[0]
+    monkeypatch.setattr("exserve.kernels.fp8.linear.MAX_TOKENS_ON_HOPPER", 0)
+    monkeypatch.setattr("exserve.kernels.fp8.linear.MAX_FUSED_TOKENS", 0)
+    gate, up = linear(x)[0].float().chunk(2, dim=1)  # From cuBLAS.
+    assert max(map(relative_error, actual[::7], (functional.silu(gate) * up)[::7])) < 5e-3
 
 
 @needs_hopper
