@@ -203,9 +203,11 @@ def with_invariance(kernels: Backend) -> Backend:
     from exserve.kernels.invariant.linear import invariant_linear
     from exserve.kernels.moe.experts import GroupedExperts
     from exserve.kernels.moe.router import route
+    from exserve.kernels.norm import add_rms_norm
 
     return replace(
         kernels,
+        add_rms_norm=partial(add_rms_norm, is_invariant=True),
         invariant_linear=invariant_linear,
         linear_attention=partial(kernels.linear_attention, is_invariant=True),
         route=partial(route, is_invariant=True),

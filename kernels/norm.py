@@ -7,9 +7,17 @@ from torch import Tensor
 
 from exserve.kernels.fp8.rows import FP8, new_rows
 from exserve.kernels.fp8.write import quantize_row, store_row
+from exserve.kernels.hopper import rms_norm as hopper
 from exserve.kernels.linear import MAX_SPLIT_K
 from exserve.kernels.metadata import RMSNorm
-from exserve.kernels.triton_utils import is_hopper, load_partials, pdl_wait, row_stride, saturate
+from exserve.kernels.triton_utils import (
+    is_hopper,
+    load_partials,
+    pdl_launch_next,
+    pdl_wait,
+    row_stride,
+    saturate,
+)
 
 
 def reorder(x: Tensor, order: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
@@ -49,6 +57,7 @@ def _reorder(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl_launch_next()
     token, columns = tl.program_id(0), tl.arange(0, BLOCK)
     if order is not None:
         sources = tl.load(order + columns, columns < WIDTH, 0)
@@ -76,10 +85,16 @@ def add_rms_norm(
     norm: RMSNorm,
     order: Tensor | None,
     dtype: torch.dtype,
+    is_invariant: bool = False,
 ) -> Tensor:
+    """To be batch-invariant, it gives steps of every size to one kernel."""
     num_parts, num_tokens, size = delta.shape
     width = size if order is None else len(order)
     normed = new_rows(delta, num_tokens, width, dtype)
+    is_usual = delta_norm is None and not is_invariant
+    if residual is not None and is_usual and hopper.takes(residual, delta, norm, normed):
+        hopper.add_rms_norm(residual, delta, norm, order, normed)
+        return normed
     # Experts give more parts than a `Linear` does, and in 16 bits.
     is_linears = num_parts <= (MAX_SPLIT_K if delta.dtype == torch.float32 else 1)
     _add_rms_norm[(num_tokens,)](
@@ -115,6 +130,7 @@ def _add_rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl_launch_next()
     token, columns = tl.program_id(0), tl.arange(0, BLOCK)
     inside, places = columns < SIZE, token * SIZE + columns
     weight = tl.load(weights + columns, inside, 0.0)
