@@ -11,6 +11,7 @@ from exserve.kernels.metadata import Activation
 from exserve.kernels.triton_utils import (
     is_hopper,
     load_partials,
+    pdl_launch_next,
     pdl_wait,
     saturate,
     store_saturated,
@@ -50,6 +51,7 @@ def _act_and_mul(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
+    pdl_launch_next()
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait()
     result = load_activated(gate_up, columns, columns < SIZE, num_splits, SIZE, KIND, ALPHA, LIMIT)

@@ -9,6 +9,7 @@ from exserve.kernels.metadata import AttentionMetadata, QkvLayout, RMSNorm
 from exserve.kernels.triton_utils import (
     is_hopper,
     load_partials,
+    pdl_launch_next,
     pdl_wait,
     row_stride,
     store_saturated,
@@ -92,6 +93,7 @@ def _rope_and_cache(
     NORMS_VALUES: tl.constexpr,
     WRITES: tl.constexpr,
 ) -> None:
+    pdl_launch_next()
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pair = tl.arange(0, BLOCK_HALF)[None, :]

@@ -80,7 +80,10 @@ def pdl_wait() -> None:
 
 @triton.jit
 def pdl_launch_next() -> None:
-    """Let the next kernel start even before `pdl_wait`. Some program must still call that."""
+    """Let the next kernel start even before `pdl_wait`. Some program must still call that.
+
+    A kernel that is shorter than a launch does so, or the next one's start would not be hidden.
+    """
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_launch_dependents()
 

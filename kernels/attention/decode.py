@@ -37,7 +37,7 @@ TILES = {128: Tiles(64, 64, 4, 2), 256: Tiles(16, 32, 4, 2), 512: Tiles(16, 32, 
 """By the size of a head."""
 
 PROGRAMS_PER_MULTIPROCESSOR = 2
-MERGED_SPLITS, MERGED_DIMS = 16, 128
+MERGED_SPLITS, MERGED_HEADS, MERGED_DIMS = 8, 4, 128
 """What a program merges at a time."""
 MERGES_PER_MULTIPROCESSOR = 4
 MAX_RUN = 4
@@ -100,7 +100,7 @@ def attend_decodes(
         SHARED_KEYS=tile and tile.keys,
         **constants,
     )
-    num_pieces = num_heads * triton.cdiv(head_size, MERGED_DIMS)
+    num_pieces = triton.cdiv(num_heads, MERGED_HEADS) * triton.cdiv(head_size, MERGED_DIMS)
     num_lanes = triton.cdiv(MERGES_PER_MULTIPROCESSOR * num_multiprocessors(), num_pieces)
     _merge[(num_pieces, min(num_rows, num_lanes))](
         partials,
@@ -110,6 +110,7 @@ def attend_decodes(
         rows,
         run,
         MERGED_SPLITS,
+        MERGED_HEADS,
         num_heads,
         head_size,
         MERGED_DIMS,
@@ -314,25 +315,25 @@ def _merge(
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
     SPLITS: tl.constexpr,
+    OWN_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """Weigh splits by their log-sum-exps. A program takes a piece of one head, in several rows."""
+    """Weigh splits by their log-sum-exps. A program takes a piece of a few heads, in some rows."""
     pdl_launch_next()  # An even batch has no split rows, and should hardly notice this kernel.
-    head, dims = (
-        tl.program_id(0) % HEADS,
-        tl.program_id(0) // HEADS * DIMS + tl.arange(0, DIMS)[None, :],
-    )
+    PIECES: tl.constexpr = (HEAD_SIZE + DIMS - 1) // DIMS
+    # Triton deals the first axis out to warps, so each sums its own head alone.
+    head = tl.program_id(0) // PIECES * OWN_HEADS + tl.arange(0, OWN_HEADS)[:, None, None]
+    dims = tl.program_id(0) % PIECES * DIMS + tl.arange(0, DIMS)[None, None, :]
+    is_real = (head < HEADS) & (dims < HEAD_SIZE)
     nums_splits, _ = _count_splits(
         cu_seqlens_q, seq_lens, nums_later, prefixes, num_rows, min_shares, ROWS, RUN, KEYS, WINDOW
     )
     has_parts = (nums_splits > 1) | (_num_shared(prefixes, tl.arange(0, ROWS), num_rows) > 0)
     ends, ranks = tl.cumsum(nums_splits), tl.cumsum(has_parts.to(tl.int32))
-    if tl.program_id(0) + tl.program_id(1) == 0:
-        pdl_wait()
     for rank in range(tl.program_id(1), tl.max(ranks), tl.num_programs(1)):
         row, first = tl.sum((ranks <= rank).to(tl.int32)), tl.max(tl.where(ranks <= rank, ends, 0))
         end = tl.max(tl.where(tl.arange(0, ROWS) == row, ends, 0))
@@ -343,18 +344,20 @@ def _merge(
         if prefixes is not None:
             gap = tl.load(spans + 2 * row, is_member, 0) - own_end
             end += tl.load(spans + 2 * row + 1, is_member, 0)
-        acc, highest, total = tl.zeros((1, DIMS), tl.float32), tl.full((), LOWEST, tl.float32), 0.0
+        acc = tl.zeros((OWN_HEADS, 1, DIMS), tl.float32)
+        total = tl.zeros((OWN_HEADS, 1, 1), tl.float32)
+        highest = total + LOWEST
         for start in range(first, end, SPLITS):
-            splits = start + tl.arange(0, SPLITS)[:, None]
+            splits = start + tl.arange(0, SPLITS)[None, :, None]
             heads = tl.where(splits < own_end, splits, splits + gap) * HEADS + head
             is_split = splits < end
-            partial = tl.load(
-                partials + heads * HEAD_SIZE + dims, is_split & (dims < HEAD_SIZE), 0.0
-            )
-            split_lse = tl.load(lse + heads, is_split, LOWEST)
-            new_highest = tl.maximum(highest, tl.max(split_lse))
+            partial = tl.load(partials + heads * HEAD_SIZE + dims, is_split & is_real, 0.0)
+            split_lse = tl.load(lse + heads, is_split & (head < HEADS), LOWEST)
+            new_highest = tl.maximum(highest, tl.max(split_lse, 1, keep_dims=True))
             weights, decay = tl.exp2(split_lse - new_highest), tl.exp2(highest - new_highest)
-            acc = acc * decay + tl.sum(partial * weights, 0, keep_dims=True)
-            highest, total = new_highest, total * decay + tl.sum(weights)
+            acc = acc * decay + tl.sum(partial * weights, 1, keep_dims=True)
+            highest, total = new_highest, total * decay + tl.sum(weights, 1, keep_dims=True)
         places = (row * HEADS + head) * HEAD_SIZE + dims
-        store_saturated(output + places, acc / total, dims < HEAD_SIZE)
+        store_saturated(output + places, acc / total, is_real)
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        pdl_wait()

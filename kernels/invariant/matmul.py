@@ -14,6 +14,7 @@ from exserve.kernels.triton_utils import (
     is_hopper,
     load_partials,
     num_multiprocessors,
+    pdl_launch_next,
     pdl_wait,
     store_saturated,
 )
@@ -164,6 +165,7 @@ def _sum_in_order(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl_launch_next()
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, places = columns < SIZE, tl.program_id(0).to(tl.int64) * SIZE + columns
     pdl_wait()
