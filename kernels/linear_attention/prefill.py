@@ -1,8 +1,7 @@
-"""The chunked form, for rows of several tokens, in two kernels.
+"""The chunked form, for rows of several tokens.
 
-`_prepare` does all that needs no state, for every chunk at once. `_scan` then takes each row's
-chunks in turn with the state in registers, so no state between chunks goes to memory. A row is cut
-at its snapshot, and each of the two segments into chunks, so a snapshot always follows a chunk.
+After the convolution, `_solve` does all that needs no state, for every chunk at once. `_scan` then
+takes each row's chunks in turn with the state in registers, so no state between chunks is stored.
 """
 
 import torch
@@ -11,21 +10,25 @@ import triton.language as tl
 from torch import Tensor
 
 from exserve.kernels.linear_attention import reference
+from exserve.kernels.linear_attention.chunks import (
+    CHUNK,
+    locate_chunk,
+    most_chunks,
+    row_arguments,
+    row_counts,
+)
 from exserve.kernels.linear_attention.common import (
-    L2_EPS,
     block_size,
-    conv_columns,
     gate_column,
     head_state,
     projected_columns,
-    silu,
     softplus,
 )
+from exserve.kernels.linear_attention.convolution import convolve
 from exserve.kernels.linear_attention.params import MAX_CONV_SIZE, LinearAttentionParams
 from exserve.kernels.metadata import AttentionMetadata
 from exserve.kernels.triton_utils import is_hopper, pdl_wait
 
-CHUNK = tl.constexpr(64)
 _MAX_HISTORY = tl.constexpr(MAX_CONV_SIZE - 1)
 SCAN_VALUES = 64
 """The values of one program of the scan: the rows of one of Hopper's wgmma instructions."""
@@ -41,35 +44,24 @@ def prefill(
     output: Tensor,
 ) -> None:
     """projected, gates: [tokens, columns]. The tensor cores' operands take `output`'s dtype."""
-    p, num_tokens, num_rows = params, len(projected), len(batch.seq_lens)
+    p, num_tokens = params, len(projected)
     qkv = output.new_empty(num_tokens, p.conv_width)
     # For each token and head, its row of its chunk's attention scores, and of the solved system.
     scores = output.new_empty(num_tokens, p.num_heads, 1 + p.is_delta_rule, CHUNK.value)
     # The decay from its chunk's start to each token, and the weight of its update at the end.
     decays = output.new_empty(num_tokens, p.num_heads, 2, dtype=torch.float32)
-    shared = {
-        "projected": projected,
-        "cache": cache,
-        "page_stride": cache.stride(0),
-        "cu_seqlens_q": batch.cu_seqlens_q,
-        "seq_lens": batch.seq_lens,
-        "page_table": batch.page_table,
-        "num_rows": num_rows,
-        "qkv": qkv,
-        "scores": scores,
-        "decays": decays,
-        "P": p,
-        "WIDTH": projected.stride(0),
-        "ROWS": max(1024, triton.next_power_of_2(num_rows)),
-        "KEYS": block_size(p.key_size),
-        "launch_pdl": is_hopper(),
-    }
-    most_chunks = num_tokens // CHUNK.value + 2 * batch.num_prefills
-    _prepare[(p.num_key_heads, most_chunks)](
+    convolve(projected, weights, cache, batch, p, qkv)
+    shared = {"qkv": qkv, "scores": scores, "decays": decays, "P": p, **row_arguments(batch)}
+    shared |= {"KEYS": block_size(p.key_size), "launch_pdl": is_hopper()}
+    # Mamba2's heads have too little work each to be worth loading their keys again.
+    heads = 1 if p.is_delta_rule else p.group
+    _solve[(p.num_heads // heads, most_chunks(num_tokens, batch))](
         gates,
-        *weights[:-1],
+        weights.decay_rate,
+        weights.dt_bias,
+        weights.skip,
         GATES_WIDTH=gates.stride(0),
-        VALUES=block_size(p.value_size),
+        HEADS=heads,
         **shared,
         num_stages=1,
     )
@@ -77,6 +69,11 @@ def prefill(
     num_stages = (3 if is_hopper() else 2) - (p.key_size > 128 or output.itemsize > 2)
     _scan[(triton.cdiv(p.value_size, SCAN_VALUES), p.num_heads, batch.num_prefills)](
         output,
+        projected,
+        cache,
+        cache.stride(0),
+        batch.seq_lens,
+        WIDTH=projected.stride(0),
         CHANNELS=block_size(p.head_channels),
         VALUES=SCAN_VALUES,
         STAGES=num_stages,
@@ -85,63 +82,41 @@ def prefill(
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _prepare(
+def _solve(
     gates: tl.tensor,
-    conv: tl.tensor,
-    conv_bias: tl.tensor,
     decay_rate: tl.tensor,
     dt_bias: tl.tensor,
     skip: tl.tensor,
-    projected: tl.tensor,
-    cache: tl.tensor,
-    page_stride: tl.tensor,
     cu_seqlens_q: tl.tensor,
-    seq_lens: tl.tensor,
     page_table: tl.tensor,
     num_rows: tl.tensor,
     qkv: tl.tensor,
     scores: tl.tensor,
     decays: tl.tensor,
     P: tl.constexpr,
-    WIDTH: tl.constexpr,
     GATES_WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
 ) -> None:
-    """One chunk of one key head, and of the value heads that share it."""
-    row, index = _locate(cu_seqlens_q, page_table, num_rows, tl.program_id(1), ROWS)
+    """One chunk of some value heads that share a key head."""
+    _, start, end = locate_chunk(cu_seqlens_q, page_table, num_rows, tl.program_id(1), ROWS)
     pdl_wait()
-    if row >= num_rows:
+    if start >= end:
         return
-    first, cut = tl.load(cu_seqlens_q + row), tl.load(page_table + 4 * row + 3)
-    row_count = tl.load(cu_seqlens_q + row + 1) - first
-    past_cut = index - tl.cdiv(cut, CHUNK)
-    offset = tl.where(past_cut < 0, index * CHUNK, cut + past_cut * CHUNK)
-    count = tl.where(past_cut < 0, cut, row_count) - offset
-    has_history = (offset < P.conv_size - 1) & (tl.load(seq_lens + row) > row_count)
-    cache += tl.load(page_table + 4 * row).to(tl.int64) * page_stride
-    start = (first + offset).to(tl.int64)
-    qkv += start * P.conv_width
-    chunk = projected + start * WIDTH, cache, offset, count, has_history
-
-    first_head = tl.program_id(0) * P.group
-    for head in range(first_head, first_head + P.group):
-        _convolve(chunk, conv, conv_bias, qkv, head, 2 * P.key_size, False, P, WIDTH, VALUES)
-    for part in range(2):
-        _convolve(chunk, conv, conv_bias, qkv, first_head, part * P.key_size, True, P, WIDTH, KEYS)
-    tl.debug_barrier()  # Other threads wrote some of what each reads back.
+    first_head, count, start = tl.program_id(0) * HEADS, end - start, start.to(tl.int64)
     tokens, dims = tl.arange(0, CHUNK), tl.arange(0, KEYS)[None, :]
     is_real, i, j = tokens < count, tokens[:, None], tokens[None, :]
-    queries = qkv + tl.program_id(0) * P.key_size + (i * P.conv_width + dims)
-    q = tl.load(queries, (i < count) & (dims < P.key_size), 0.0)
-    k = tl.load(queries + P.key_width, (i < count) & (dims < P.key_size), 0.0)
+    qkv += start * P.conv_width + first_head // P.group * P.key_size
+    queries, inside = qkv + (i * P.conv_width + dims), (i < count) & (dims < P.key_size)
+    q, k = tl.load(queries, inside, 0.0), tl.load(queries + P.key_width, inside, 0.0)
     qk = tl.dot(q, tl.trans(k))
     if P.is_delta_rule:
         kk = tl.dot(k, tl.trans(k))
 
     SCORES: tl.constexpr = CHUNK * (1 + P.is_delta_rule)
-    for head in range(first_head, first_head + P.group):
+    for member in range(HEADS):
+        head = first_head + member
         own = gates + (start + tokens) * GATES_WIDTH + gate_column(head, P)
         dt = tl.load(own + P.dt_start, is_real, 0.0).to(tl.float32)
         dt = tl.where(is_real, softplus(dt + tl.load(dt_bias + head)), 0.0)
@@ -164,72 +139,6 @@ def _prepare(
 
 
 @triton.jit
-def _locate(
-    cu_seqlens_q: tl.tensor,
-    page_table: tl.tensor,
-    num_rows: tl.tensor,
-    chunk: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A chunk's row, and its number within that row. Rows of one token have no chunks."""
-    rows = tl.arange(0, ROWS)
-    counts = _row_counts(cu_seqlens_q, num_rows, ROWS)
-    cuts = tl.load(page_table + 4 * rows + 3, rows < num_rows, 0)
-    num_chunks = tl.where(counts > 1, tl.cdiv(cuts, CHUNK) + tl.cdiv(counts - cuts, CHUNK), 0)
-    is_earlier = tl.cumsum(num_chunks) <= chunk
-    return tl.sum(is_earlier.to(tl.int32)), chunk - tl.sum(tl.where(is_earlier, num_chunks, 0))
-
-
-@triton.jit
-def _row_counts(cu_seqlens_q: tl.tensor, num_rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    rows = tl.arange(0, ROWS)
-    ends = tl.load(cu_seqlens_q + rows + 1, rows < num_rows, 0)
-    return ends - tl.load(cu_seqlens_q + rows, rows < num_rows, 0)
-
-
-@triton.jit
-def _convolve(
-    chunk: tl.tuple,
-    conv: tl.tensor,
-    conv_bias: tl.tensor,
-    qkv: tl.tensor,
-    head: tl.tensor,
-    first: tl.tensor,
-    IS_KEY: tl.constexpr,
-    P: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Store a chunk's values, or its queries or keys: the head's channels from `first` on."""
-    SIZE: tl.constexpr = P.key_size if IS_KEY else P.value_size
-    projected, page, offset, count, has_history = chunk
-    # Loads of one row would give the whole tile their layout, which is slow for the other loads.
-    tokens, dims = tl.broadcast(tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK)[None, :])
-    is_dim, columns = dims < SIZE, conv_columns(head, first, P) + dims
-    is_real = (tokens < count) & is_dim
-    projected += projected_columns(head, first, P)
-    total = tl.zeros((CHUNK, BLOCK), tl.float32)
-    for tap in tl.static_range(tl.constexpr(P.conv_size)):
-        earlier = tokens + (tap + 1 - P.conv_size)
-        x = tl.load(projected + (earlier * WIDTH + dims), is_real & (offset + earlier >= 0), 0.0)
-        total += x.to(tl.float32) * tl.load(conv + tap * P.conv_width + columns, is_dim, 0.0)
-    if has_history:
-        history = page + head * P.head_state_size + P.matrix_size + first
-        for age in range(P.conv_size - 1):
-            # The history's input number `age` reaches the row's token `t` through tap `age - t`.
-            taps = age - offset - tokens
-            weight = tl.load(conv + taps * P.conv_width + columns, is_dim & (taps >= 0), 0.0)
-            total += weight * tl.load(history + age * P.head_channels + dims, is_dim, 0.0)
-    if conv_bias is not None:
-        total += tl.load(conv_bias + columns, is_dim, 0.0)
-    total = silu(total)
-    if P.is_delta_rule and IS_KEY:
-        squares = tl.sum(total * total, 1)[:, None] + L2_EPS
-        total *= tl.rsqrt(squares * tl.where(first == 0, P.key_size, 1))
-    tl.store(qkv + (tokens * P.conv_width + columns), total, is_real)
-
-
-@triton.jit
 def _invert(system: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The inverse of the unit lower triangular matrix that has `system` below its diagonal.
 
@@ -238,10 +147,10 @@ def _invert(system: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """
     OPERAND: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    below = tl.where(i > j, -system, 0.0)
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, below, 0.0))
+    below = tl.where(i > j, -system, 0.0).to(OPERAND)
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, below.to(tl.float32), 0.0))
     for level in range(1, 6):
-        corners = tl.where((i ^ j) >> level == 1, below, 0.0).to(OPERAND)
+        corners = tl.where((i ^ j) >> level == 1, below, 0.0)
         blocks = inverse.to(OPERAND)
         inverse = tl.dot(tl.dot(blocks, corners).to(OPERAND), blocks, inverse)
     return inverse
@@ -253,8 +162,8 @@ def _scan(
     projected: tl.tensor,
     cache: tl.tensor,
     page_stride: tl.tensor,
-    cu_seqlens_q: tl.tensor,
     seq_lens: tl.tensor,
+    cu_seqlens_q: tl.tensor,
     page_table: tl.tensor,
     num_rows: tl.tensor,
     qkv: tl.tensor,
@@ -271,7 +180,7 @@ def _scan(
     """Some values of one head of one row. All is transposed, to [values, keys or tokens], so that
     what depends on the state is the tensor core's left operand and never leaves the registers.
     """
-    head, counts = tl.program_id(1), _row_counts(cu_seqlens_q, num_rows, ROWS)
+    head, counts = tl.program_id(1), row_counts(cu_seqlens_q, num_rows, ROWS)
     row = tl.sum((counts == 1).to(tl.int32)) + tl.program_id(2)
     pdl_wait()
     if row >= tl.sum((counts > 0).to(tl.int32)):

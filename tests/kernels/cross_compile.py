@@ -19,6 +19,7 @@ from exserve.kernels.exl3.linear import Exl3Linear
 from exserve.kernels.fp8 import packed as fp8_packed
 from exserve.kernels.fp8.linear import fp8_linear
 from exserve.kernels.fp8.rows import FP8, split_rows
+from exserve.kernels.fp8.write import quantize
 from exserve.kernels.gemm import matmul
 from exserve.kernels.gemm.linear import exl2_linear, gptq_linear
 from exserve.kernels.gemm.scaled import scaled_linear
@@ -127,6 +128,7 @@ def launch_fp8(ops):
     rows = split_rows(act_and_quantize(halves(1, 256, 512), "silu", torch.float16, is_hopper()))
     fp8_packed.gemm(*rows, matrix, scales, None, matmul.choose_tiling(256, 2, 2))
     fp8_packed.expand(matrix, scales)
+    quantize(halves(1, 256), is_hopper())
     codes, groups = torch.zeros(256, 256, dtype=torch.uint8), torch.arange(256) // 128
     stored = scaled_linear([ScaledMatrix("e4m3", codes, halves(256, 2), groups)], None)
     fp8_linear(stored, None, torch.float16)(halves(256, 256))

@@ -8,8 +8,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-NUM_KERNELS = 40
-NUM_FP8_KERNELS = 4
+NUM_KERNELS = 41
+NUM_FP8_KERNELS = 5
 LIMITS_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}
 COMPILE_QUICKLY = {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
 """Neither changes what ptxas accepts, nor the shared memory."""
