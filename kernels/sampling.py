@@ -3,7 +3,7 @@
 Min-p, top-k and top-p each keep the logits at or above some threshold. Two kernels, in which
 several programs share a row, find a cheap lower bound for that threshold and gather the few logits
 above it. Then one program per row finds the exact threshold among those by bisection, and samples
-from what remains by the Gumbel-max trick.
+from what remains by the Gumbel-max trick. If they are very few, it compares every pair instead.
 
 A row is strided over BLOCK lanes, and each lane keeps its own list of candidates, so that gathering
 needs no exchange between programs.
@@ -24,6 +24,7 @@ LANES_PER_PROGRAM = 2048 if IS_INTERPRETED else 256
 # What the kernels hand on, for each lane. The threshold is the same in all of a row's.
 _MAX, _MIN, _COUNT, _TAIL, _THRESHOLD, _NUM_STATS = map(tl.constexpr, range(6))
 _MASK_BLOCK = 4096
+MAX_PAIRED = tl.constexpr(128)
 
 
 def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
@@ -185,6 +186,14 @@ def _sample(
 
     places, inv_temperature = row * DEPTH * BLOCK + lanes, _inverse(temperature)
     candidates = (kept + places, counts, tl.max(counts))
+    if tl.sum(counts) <= min(MAX_PAIRED, BLOCK // 2):
+        x, ids = _compact(candidates, kept_ids + places, stats + _MIN * BLOCK)
+        x = _filter_by_pairs(x, top, inv_temperature, top_k, top_p, tl.sum(tail))
+        noise = tl.where(temperature == 0, 0.0, _gumbel(ids, key))
+        noisy = tl.where(x > -INF, (x - top) * inv_temperature + noise, -INF)
+        tl.store(token_ids + row, _argmax(noisy, ids))
+        return
+
     if top_k > 0:
         # At an infinite temperature every token weighs 1, so mass is a count.
         threshold = _bisect_threshold(candidates, threshold, top, 0.0, top_k)
@@ -219,6 +228,45 @@ def _top_k_bound(
         is_reached = tl.sum((lane_max >= middle).to(tl.float32)) >= top_k
         low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
     return low
+
+
+@triton.jit
+def _compact(
+    candidates: tl.tuple, kept_ids: tl.tensor, scratch: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """All lanes' logits in one short vector, and their ids. Its spare places hold -inf."""
+    kept, counts, max_count = candidates
+    SIZE: tl.constexpr = min(MAX_PAIRED, kept.shape[0] // 2)
+    id_scratch, starts = (scratch + SIZE).to(kept_ids.dtype), tl.cumsum(counts) - counts
+    for index in range(max_count):
+        is_there, offset = index < counts, index * kept.shape[0]
+        x, ids = tl.load(kept + offset, is_there), tl.load(kept_ids + offset, is_there)
+        tl.store(scratch + starts + index, x, is_there)
+        tl.store(id_scratch + starts + index, ids, is_there)
+    places = tl.arange(0, SIZE)
+    is_used = places < tl.sum(counts)
+    tl.debug_barrier()
+    return tl.load(scratch + places, is_used, -INF), tl.load(id_scratch + places, is_used, 0)
+
+
+@triton.jit
+def _filter_by_pairs(
+    x: tl.tensor,
+    top: tl.tensor,
+    inv_temperature: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    tail: tl.tensor,
+) -> tl.tensor:
+    """The logits that top-k and then top-p drop become -inf."""
+    is_above = x[:, None] > x[None, :]
+    if top_k > 0:
+        x = tl.where(tl.sum(is_above.to(tl.float32), 0) < top_k, x, -INF)
+    if top_p < 1:
+        masses = tl.where(x > -INF, tl.exp((tl.where(x > -INF, x, top) - top) * inv_temperature), 0)
+        mass_above = tl.sum(tl.where(is_above, masses[:, None], 0.0), 0)
+        x = tl.where((mass_above < top_p * (tl.sum(masses) + tail)) | (x == top), x, -INF)
+    return x
 
 
 @triton.jit
@@ -272,7 +320,6 @@ def _gumbel_argmax(
     key: tl.tensor,
     is_greedy: tl.tensor,
 ) -> tl.tensor:
-    """A tie goes to the lowest id."""
     kept, counts, max_count = candidates
     best, best_ids = tl.full(kept.shape, -INF, tl.float32), tl.zeros(kept.shape, tl.int32)
     for index in range(max_count):
@@ -281,7 +328,13 @@ def _gumbel_argmax(
         noise = tl.where(is_greedy, 0.0, _gumbel(ids, key))
         noisy = tl.where(x >= threshold, (x - top) * inv_temperature + noise, -INF)
         best, best_ids = tl.maximum(best, noisy), tl.where(noisy > best, ids, best_ids)
-    return tl.min(tl.where(best == tl.max(best), best_ids, 2**30))
+    return _argmax(best, best_ids)
+
+
+@triton.jit
+def _argmax(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """A tie goes to the lowest id."""
+    return tl.min(tl.where(values == tl.max(values), ids, 2**30))
 
 
 @triton.jit

@@ -50,6 +50,17 @@ def test_the_kernel_samples_the_same_tokens_as_a_sort(sample, vocab_size, dtype,
     )
 
 
+@pytest.mark.parametrize("sample", ["triton"], indirect=True)
+def test_it_does_so_among_ties_with_few_candidates_and_with_many(sample, device):
+    rows = itertools.product([0.8, 50], [3, 60, 100, 128, 129], [1, 0.6], [0])
+    settings = torch.tensor(list(rows) * (8 if HAS_GPU else 1), device=device)
+    logits = (16 * noise(len(settings), 1000, device=device)).round() / 8
+    keys = random_keys(len(settings), device)
+    assert torch.equal(
+        sample(logits, settings, keys), reference.sample(logits, settings, keys).int()
+    )
+
+
 def test_a_row_with_nothing_to_sample_gives_minus_one(sample, device):
     logits = noise(4, 300, device=device)
     logits[0], logits[1, 7], logits[2, 9], logits[3, 11] = -math.inf, math.nan, math.inf, 1000
