@@ -30,7 +30,7 @@ _FEW_TOKENS, _RANKS, _INPUTS = 32, tl.constexpr(64), tl.constexpr(64)
 """A tile this small fits in the shared memory that the layer's GEMM leaves."""
 _LONG_TILES = 8
 """In a long step, a program of the expand keeps its weights for this many tiles of tokens."""
-_LONG_SPLITS = 8
+_LONG_SPLITS = 4
 _PANEL = tl.constexpr(LORA_PANEL)
 
 
