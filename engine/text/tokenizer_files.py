@@ -1,6 +1,7 @@
 """Reading a model's tokenizer files: the tokenizer, its BOS and EOS, and each token's bytes."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -37,6 +38,8 @@ def import_transformers_without_torch() -> None:
     """Saves seconds and 200 MB, but leaves this process's transformers unable to load a model."""
     if "torch" in sys.modules:
         return
+    logger = logging.getLogger("transformers")
+    logger.addFilter(_is_not_about_torch)
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         import transformers
@@ -44,6 +47,12 @@ def import_transformers_without_torch() -> None:
         transformers.is_torch_available()  # It keeps the first answer.
     finally:
         del sys.modules["torch"]
+        logger.removeFilter(_is_not_about_torch)
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    """transformers would tell the user that torch is missing and that no model can run."""
+    return "PyTorch was not found" not in record.getMessage()
 
 
 def check_tokenizer_files(folder: Path) -> None:

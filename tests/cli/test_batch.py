@@ -222,6 +222,7 @@ def test_the_command_resumes_after_it_or_its_engine_is_killed(tmp_path, tiny_fol
     before = target.read_bytes()
     with Command(tmp_path, *argv) as third:
         assert third.finish() == 0
+        assert not any("PyTorch was not found" in line for line in third.errors)
     assert target.read_bytes().startswith(before)
     rows = [(row["custom_id"], row["error"]) for row in rows_of(target)]
     assert rows == [(f"q{n}", None) for n in range(60)]
