@@ -1,4 +1,4 @@
-"""A real replica whose queue is full, or whose engine dies."""
+"""A real replica whose queue is full, or whose engine or one of whose ranks dies."""
 
 import openai
 import psutil
@@ -55,3 +55,24 @@ def test_a_request_that_two_engines_die_of_ends_with_an_error_event(client, engi
     with pytest.raises(openai.APIError, match=r"may be the cause.*engine was killed") as failure:
         list(stream)
     assert failure.value.code == "unavailable"
+
+
+def test_a_stream_outlives_a_rank_of_its_replica(ray_cluster, tiny_folder, request):
+    settings = {"model": str(tiny_folder), "device": "cpu", "cache_tokens": 1024}
+    model = exserve.ModelReplica.options(name="m").bind(settings | {"tensor_parallel": 2})
+    request.addfinalizer(lambda: serve.delete("sharded"))
+    serve.run(model, name="sharded", route_prefix=None)
+    llm = exserve.connect("m", app_name="sharded")
+    fields = {"prompt": "Once", "max_tokens": 100, "ignore_eos": True, "seed": 1}
+    engine = psutil.Process(llm.status().engine_pid)
+    (rank,) = engine.children()
+
+    stream = llm.stream(fields)
+    first = next(stream)
+    rank.kill()
+    answer = exserve.Chunk.merge([first, *stream])
+
+    status = llm.status()
+    assert status.engine_pid != engine.pid
+    assert status.totals.num_failovers == 1
+    assert answer.token_ids == llm.generate(fields).token_ids
