@@ -13,6 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from benchmarks.paced import paced_model
 from exserve.naming import INGRESS_NAME
+from tests.engine.lora.writing import write_adapter
 from tests.slow.scaling.support import engine_pids, look, replica_states, statuses, stream, traffic
 from tests.support.serving import wait_until
 
@@ -54,6 +55,26 @@ def url(ray_cluster, models):
     wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
     yield f"{ray_cluster.url}/{APP}"
     serve.delete(APP)
+
+
+def test_an_adapter_comes_and_goes_and_restarts_nothing(url, models, tiny_folder, tmp_path):
+    def served():
+        return [card["id"] for card in httpx.get(f"{url}/v1/models", timeout=60).json()["data"]]
+
+    base = paced_model(tiny_folder, max_loras=2, drain_timeout_s=1)
+    deploy(**models, base=base)
+    wait_for(lambda: "base" in served())
+    before = engine_pids(APP, "base"), ingress_pids()
+    adapters = {"sql": str(write_adapter(tmp_path / "sql", tiny_folder))}
+    with traffic(url, "base", num_clients=2, num_tokens=20):
+        deploy(**models, base=base | {"adapters": adapters})
+        wait_for(lambda: "sql" in served())
+        assert stream(url, "sql", 3)
+        deploy(**models, base=base)
+        wait_for(lambda: "sql" not in served() and not statuses(APP, "base")[0].adapters)
+    assert (engine_pids(APP, "base"), ingress_pids()) == before
+    deploy(**models)
+    wait_for(lambda: not replica_states(APP, "base"))
 
 
 def test_an_update_with_no_spare_room_hands_streams_over_and_restarts_nothing_else(url, models):
