@@ -202,15 +202,42 @@ async def deployed_args(name: str, app_name: str) -> tuple[Any, ...]:
 
 
 async def on_each_deploy(callback: Callable[[], object]) -> Callable[[], None]:
-    """In a replica: call back now, and when its deployment's config changes. Returns `stop`."""
+    """In a replica: call back now, and when its deployment's config changes. Returns `stop`.
+
+    After SIGTERM, Ray lets a worker's calls end before it exits, and the controller holds a long
+    poll for up to a minute. So SIGTERM cancels the poll.
+    """
+    import ray
     from ray import serve
+    from ray._private import worker
     from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+
+    class Poller(LongPollClient):
+        def _process_update(self, updates: Any) -> None:
+            if self.is_running:  # Serve would take the cancellation for an update.
+                super()._process_update(updates)
 
     replica = serve.get_replica_context().replica_id
     key: Any = LongPollNamespace.DEPLOYMENT_CONFIG, replica.deployment_id
     listeners: Any = {key: lambda _: callback()}
     controller, loop = await asyncio.to_thread(find_controller), asyncio.get_running_loop()
-    return LongPollClient(controller, listeners, loop, replica.unique_id).stop
+    poller = Poller(controller, listeners, loop, replica.unique_id)
+    # Ray's signal handler calls this. Only the main thread, which is Ray's, could replace that.
+    hook = "raise_sys_exit_with_custom_error_message"
+    exit_worker = getattr(worker, hook)
+
+    def stop() -> None:
+        setattr(worker, hook, exit_worker)
+        poller.stop()
+        if poll := getattr(poller, "_current_ref", None):
+            ray.cancel(poll)
+
+    def stop_and_exit(*arguments: Any, **options: Any) -> None:
+        loop.call_soon_threadsafe(stop)
+        exit_worker(*arguments, **options)
+
+    setattr(worker, hook, stop_and_exit)
+    return stop
 
 
 def http_options() -> HTTPOptions:

@@ -123,6 +123,22 @@ def test_a_replica_that_gets_sigterm_hands_its_stream_over(url):
     wait_for(lambda: engine_pids(APP, "steady") - {engine})
 
 
+def test_a_replica_with_slots_exits_soon_after_sigterm(url, models, tiny_folder, tmp_path):
+    base = paced_model(tiny_folder, max_loras=2, drain_timeout_s=1)
+    deploy(steady=models["steady"], base=base)
+    (engine,) = engine_pids(APP, "base")
+    replica = psutil.Process(engine).parent()
+    # An update makes the replica open a new long poll, which the controller holds for 30 to 60 s.
+    adapters = {"sql": str(write_adapter(tmp_path / "sql", tiny_folder))}
+    deploy(steady=models["steady"], base=base | {"adapters": adapters})
+    wait_for(lambda: statuses(APP, "base")[0].adapters)
+    replica.terminate()
+    wait_until(lambda: not replica.is_running(), timeout_s=20)
+    wait_until(lambda: not psutil.pid_exists(engine), timeout_s=20)
+    wait_for(lambda: engine_pids(APP, "base") - {engine})
+    assert stream(url, "sql", 3)
+
+
 def test_a_frozen_replica_does_not_hold_up_the_overview(url):
     (engine,) = engine_pids(APP, "steady")
     replica = psutil.Process(engine).parent()
