@@ -26,8 +26,6 @@ TRANSPORT_ENV = {
 """Serve's faster settings, carried by each deployment so that the cluster needs none."""
 
 VERSION_PREFIX = "exserve-"
-KEYED_SUFFIX = "-keyed"
-"""Marks an ingress that requires a key, so that an update cannot drop it unnoticed."""
 
 _REPORT_PERIOD_S = 2
 _LOOK_BACK_S = 6
@@ -51,9 +49,7 @@ def with_transport(
     return {**actor_options, "runtime_env": {**inherited, **own, "env_vars": env_vars}}
 
 
-def pin_version(
-    deployment: Deployment, config: Scaling, *arguments: object, suffix: str = ""
-) -> Deployment:
+def pin_version(deployment: Deployment, config: Scaling, *arguments: object) -> Deployment:
     """Make the version a hash of exserve's own, and of all that a replica is started with.
 
     Serve restarts a replica whose deployment has a new version. Its own would restart them all:
@@ -62,7 +58,7 @@ def pin_version(
     settings = config.model_dump(exclude=set(Scaling.model_fields))
     text = json.dumps([_release(), settings, arguments], sort_keys=True, default=_spell)
     digest = hashlib.sha256(text.encode()).hexdigest()[:32]
-    set_version(deployment, VERSION_PREFIX + digest + suffix)
+    set_version(deployment, VERSION_PREFIX + digest)
     return deployment
 
 

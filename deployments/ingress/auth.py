@@ -56,14 +56,16 @@ class Keyring:
     """
 
     def __init__(self, config: IngressConfig) -> None:
+        self.requires_key = config.requires_key
         self._path = config.api_key_file
         self._fixed = configured_keys(config)
         self._from_file = _read(self._path) if self._path else {}
         self._read_at = time.monotonic()
         self._is_file_broken = False
 
-    def replace_configured(self, keys: Names) -> None:
-        self._fixed = keys
+    def replace_configured(self, keys: Names, *, requires_key: bool) -> None:
+        """Only `requires_key` opens a server. An empty list of keys lets nobody in."""
+        self._fixed, self.requires_key = keys, requires_key
 
     def name_of(self, key: bytes) -> str | None:
         """Constant time: it takes as long whichever key matches, and however nearly one does."""
@@ -129,14 +131,15 @@ def _parse(text: str, setting: str) -> Names:
 
 @dataclass(frozen=True)
 class Caller:
-    """The holder of a key."""
-
     keyring: Keyring
-    key: bytes = field(repr=False)
+    key: bytes | None = field(repr=False)
+    """`None` for one who came while the server had no keys."""
 
-    def name(self) -> str:
-        """Asks again each time, since a session may outlive its key."""
-        if (name := self.keyring.name_of(self.key)) is None:
+    def name(self) -> str | None:
+        """Asks again each time, since a session may outlive its key, or predate the first."""
+        if self.key is None and not self.keyring.requires_key:
+            return None
+        if self.key is None or (name := self.keyring.name_of(self.key)) is None:
             raise WrongKeyError
         return name
 
@@ -152,41 +155,40 @@ def with_tenant(request: ApiRequest, scope: Scope, config: IngressConfig) -> Api
 
 def tenant_fields(scope: Scope, config: IngressConfig, cache_salt: str) -> dict[str, str]:
     caller: Caller | None = scope.get("exserve.caller")
-    if caller is None:
+    if caller is None or (name := caller.name()) is None:
         return {}
-    stamp = {"tenant": caller.name()}
+    stamp = {"tenant": name}
     if config.cache_per_key:  # No name holds a colon, so no salt can pass for another key's.
-        stamp["cache_salt"] = f"{stamp['tenant']}:{cache_salt}"
+        stamp["cache_salt"] = f"{name}:{cache_salt}"
     return stamp
 
 
-class ApiKeyMiddleware:
-    def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
+class AuthMiddleware:
+    """Checks the key or, while the server has none, the origin.
+
+    A browser lets any page send a keyless server a POST, or open its WebSocket.
+    """
+
+    def __init__(self, app: ASGIApp, keyring: Keyring, origins: Collection[str]) -> None:
         self._app = app
         self._keyring = keyring
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if not _is_open(scope):
-            caller = scope["exserve.caller"] = Caller(self._keyring, _offered_key(scope))
-            try:
-                AccessLogRecord.of(scope).key = caller.name()
-            except ExserveError as error:
-                app = refuse(scope, ErrorResponse.of(error))
-        await app(scope, receive, send)
-
-
-class OriginMiddleware:
-    """Guards a keyless server. A browser lets any page send it a POST, or open its WebSocket."""
-
-    def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
-        self._app = app
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_let_in = _is_open(scope) or self._knows(scope)
-        app = self._app if is_let_in else refuse(scope, _WRONG_ORIGIN)
+        refusal = None if _is_open(scope) else self._check(scope)
+        app = refuse(scope, refusal) if refusal else self._app
         await app(scope, receive, send)
+
+    def _check(self, scope: Scope) -> ErrorResponse | None:
+        key = _offered_key(scope) if self._keyring.requires_key else None
+        caller = scope["exserve.caller"] = Caller(self._keyring, key)
+        if key is None:
+            return None if self._knows(scope) else _WRONG_ORIGIN
+        try:
+            AccessLogRecord.of(scope).key = caller.name()
+        except ExserveError as error:
+            return ErrorResponse.of(error)
+        return None
 
     def _knows(self, scope: Scope) -> bool:
         origin = Headers(scope=scope).get("origin")  # A browser sends one with both of those.

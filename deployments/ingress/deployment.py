@@ -15,7 +15,7 @@ from exserve.config.ingress import KeyLimits
 from exserve.deployments.ingress.auth import configured_keys
 from exserve.deployments.ingress.routes import build_app
 from exserve.deployments.local import listen_if_direct
-from exserve.deployments.options import KEYED_SUFFIX, pin_version, scaling_options, with_transport
+from exserve.deployments.options import pin_version, scaling_options, with_transport
 from exserve.engine.frontend.allocator import RELAY_ALLOCATOR_ENV, tune_interpreter
 from exserve.naming import INGRESS_NAME
 from exserve.ray_compat import bound_deployment, stop_answering_cancelled_calls
@@ -30,6 +30,7 @@ class UserConfig(TypedDict):
     """By adapter, its model."""
     keys: dict[str, str]
     """By the digest of each key in `api_key`, in hex, its name."""
+    requires_key: bool
     key_limits: dict[str, dict[str, Any]]
 
 
@@ -42,6 +43,7 @@ def bind_ingress(
         models={name: _target(model) for name, model in models.items()},
         parents=parents,
         keys={digest.hex(): name for digest, name in configured_keys(config).items()},
+        requires_key=config.requires_key,
         key_limits={name: limits.model_dump() for name, limits in config.key_limits.items()},
     )
     deployment = serve.deployment(
@@ -53,10 +55,8 @@ def bind_ingress(
         **scaling_options(config),
     )(Ingress)
     # The version leaves out all that is in `user_config`.
-    suffix = KEYED_SUFFIX if config.requires_key else ""
     fixed = config.model_copy(update={"api_key": None, "key_limits": {}})
-    deployment = pin_version(deployment, fixed, suffix=suffix)
-    return deployment.bind(models, config, parents)
+    return pin_version(deployment, fixed).bind(models, config, parents)
 
 
 def _adapters(model: serve.Application | Handle) -> list[str]:
@@ -98,7 +98,7 @@ class Ingress:
         }
         self._app.state.registry.replace(self._connect(), user_config["parents"])
         keys = {bytes.fromhex(digest): name for digest, name in user_config["keys"].items()}
-        self._app.state.keyring.replace_configured(keys)
+        self._app.state.keyring.replace_configured(keys, requires_key=user_config["requires_key"])
         limits = user_config["key_limits"].items()
         self._app.state.quotas.limits = {name: KeyLimits.parse(each) for name, each in limits}
 

@@ -29,13 +29,7 @@ from exserve.deployments.ingress.api.messages_request import parse_messages
 from exserve.deployments.ingress.api.pooling import POOLING_CALLS, PoolingCall
 from exserve.deployments.ingress.api.session import Session
 from exserve.deployments.ingress.api.tokenize import parse_detokenize, parse_tokenize
-from exserve.deployments.ingress.auth import (
-    ApiKeyMiddleware,
-    Keyring,
-    OriginMiddleware,
-    tenant_fields,
-    with_tenant,
-)
+from exserve.deployments.ingress.auth import AuthMiddleware, Keyring, tenant_fields, with_tenant
 from exserve.deployments.ingress.body import Json, JsonResponse, read_body, run_by_size
 from exserve.deployments.ingress.errors import ErrorResponse
 from exserve.deployments.ingress.metrics import CONTENT_TYPE, exposition
@@ -68,7 +62,7 @@ def build_app(
 ) -> Starlette:
     """`parents` gives each adapter's model. `state` has the parts that can be updated."""
     registry, keyring = ModelRegistry(models, fetch_status, parents), Keyring(config)
-    api, quotas = _Api(registry, config), Quotas(config.key_limits)
+    api, quotas = _Api(registry, keyring, config), Quotas(config.key_limits)
     routes = [
         *(
             Route(path, partial(api.generate, dialect), methods=["POST"])
@@ -122,11 +116,8 @@ def _middleware(config: IngressConfig, keyring: Keyring, quotas: Quotas) -> Iter
             allow_private_network=True,
             expose_headers=[REQUEST_ID, "retry-after", "x-should-retry", *HEADERS],
         )
-    if config.requires_key:
-        yield Middleware(ApiKeyMiddleware, keyring)
-        yield Middleware(RateLimitMiddleware, quotas)
-    else:
-        yield Middleware(OriginMiddleware, config.cors_origins)
+    yield Middleware(AuthMiddleware, keyring, config.cors_origins)
+    yield Middleware(RateLimitMiddleware, quotas)
 
 
 async def _handle_error(http: HttpRequest, error: Exception) -> Response:
@@ -147,8 +138,9 @@ async def _wrong_method(http: HttpRequest, error: Exception) -> Response:
 
 
 class _Api:
-    def __init__(self, registry: ModelRegistry, config: IngressConfig) -> None:
+    def __init__(self, registry: ModelRegistry, keyring: Keyring, config: IngressConfig) -> None:
         self._registry = registry
+        self._keyring = keyring
         self._config = config
         self._back_pressure = BackPressure(config.max_unread_bytes)
         self._created = int(time.time())
@@ -243,7 +235,7 @@ class _Api:
             from exserve.deployments.ingress.openapi import document
 
             example = next(filter(Quota.of(http.scope).allows, self._registry.models), "")
-            return document(example, http.scope.get("root_path", ""), self._config.requires_key)
+            return document(example, http.scope.get("root_path", ""), self._keyring.requires_key)
 
         return JsonResponse(await asyncio.to_thread(describe))
 

@@ -19,10 +19,10 @@ from exserve.cli.console import Progress, note
 from exserve.cli.settings import Settings
 from exserve.cli.summary import Summary
 from exserve.client.cluster_status import Details, explain, last_line, serving_status, start_error
-from exserve.config import AppConfig, ModelConfig
+from exserve.config import AppConfig, IngressConfig, ModelConfig
 from exserve.deployments.app import build, requested
 from exserve.deployments.local import DirectIngress, start_local_ray
-from exserve.deployments.options import KEYED_SUFFIX, VERSION_PREFIX
+from exserve.deployments.options import VERSION_PREFIX
 from exserve.engine.stopwatch import startup
 from exserve.errors import ConfigError, ExserveError, ModelLoadError, UnavailableError
 from exserve.naming import INGRESS_NAME, deployment_name, served_name
@@ -220,14 +220,13 @@ class Launch:
         if (application := _application(name)) is None:
             return
         taken = f"the cluster already runs {name!r}"
-        version = ray_compat.deployed_version(INGRESS_NAME, name)
-        if not version.startswith(VERSION_PREFIX):
+        if not ray_compat.deployed_version(INGRESS_NAME, name).startswith(VERSION_PREFIX):
             raise ConfigError(f"{taken}, which exserve did not build; use another --app-name")
         if application["source"] == "declarative":
             raise ConfigError(f"{taken} from a Serve config; update that, or use --app-name")
         if not self._may_update:
             raise ConfigError(f"{taken}; update it with --detach, or use another --app-name")
-        if version.endswith(KEYED_SUFFIX) and not self._settings.app.ingress.requires_key:
+        if not self._settings.app.ingress.requires_key and _requires_key(name):
             raise ConfigError(f"{taken} with an API key; give a key again, or delete it first")
         self.is_update = True
         kept = {INGRESS_NAME, *map(deployment_name, self._settings.app.models)}
@@ -313,6 +312,11 @@ class Launch:
             },
             errors={name: error for name, model in models.items() if (error := start_error(model))},
         )
+
+
+def _requires_key(app_name: str) -> bool:
+    arguments = asyncio.run(ray_compat.deployed_args(INGRESS_NAME, app_name))
+    return any(isinstance(each, IngressConfig) and each.requires_key for each in arguments)
 
 
 def _is_settled(deployment: Details) -> bool:

@@ -133,8 +133,8 @@ def test_the_ingress_s_version_ignores_its_models_and_its_keys():
         return version(bind_ingress(models, IngressConfig(**settings)))
 
     assert ingress("a") == ingress("a", replicas=5) == ingress("b", "c")
-    assert ingress("a", api_key="one") == ingress("a", api_key="web: two\nthree")
-    assert len({ingress("a"), ingress("a", api_key="one"), ingress("a", max_prompts=1)}) == 3
+    assert ingress("a") == ingress("a", api_key="one") == ingress("a", api_key="web: two\nthree")
+    assert len({ingress("a"), ingress("a", api_key_file="/k"), ingress("a", max_prompts=1)}) == 3
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from exserve.config import IngressConfig
 from exserve.deployments.ingress import auth
 from exserve.errors import ConfigError
 from tests.ingress.harness import CHAT, COMPLETIONS, HELLO, App
-from tests.ingress.sockets import Socket, handshake
+from tests.ingress.sockets import Socket, handshake, session
 
 pytestmark = pytest.mark.anyio
 
@@ -169,3 +169,50 @@ async def test_a_keyless_server_serves_only_the_foreign_pages_it_lists(origins, 
 async def test_a_keyless_server_serves_its_own_page():
     headers = {"origin": "http://localhost:8000", "host": "localhost:8000"}
     assert (await App().post(CHAT, HELLO, headers=headers)).status == 200
+
+
+def update_keys(app, **settings):
+    config = IngressConfig(**settings)
+    keys = auth.configured_keys(config)
+    app.asgi.state.keyring.replace_configured(keys, requires_key=config.requires_key)
+
+
+async def test_the_first_key_closes_a_running_server_and_its_open_sessions():
+    app, turn = App(), {"type": "chat", **HELLO}
+    async with session(app) as socket:
+        assert (await socket.ask(turn))["type"] == "done"
+        update_keys(app, api_key=TWO_KEYS)
+        assert (await socket.ask(turn))["status"] == 401
+    assert (await app.post(CHAT, HELLO)).status == 401
+    assert (await handshake(app))["status"] == 401
+    assert len(app.model.requests) == 1
+    assert await tenant_of(app, "secret-a") == "ann"
+    described = await app.get("/openapi.json", headers=bearer("secret-a"))
+    assert described.json["security"] == [{"bearer": []}]
+
+
+async def test_the_first_key_stops_a_request_whose_body_was_still_arriving():
+    app = App()
+
+    def parts():
+        yield b'{"prompt":'
+        update_keys(app, api_key=TWO_KEYS)
+        yield b'"Hi"}'
+
+    assert (await app.call("POST", COMPLETIONS, parts())).status == 401
+    assert app.model.requests == []
+
+
+async def test_once_the_last_key_is_removed_the_origin_is_checked():
+    app = App(api_key=TWO_KEYS)
+    update_keys(app)
+    assert (await app.post(CHAT, HELLO)).status == 200
+    assert (
+        await app.post(CHAT, HELLO, headers={"origin": PAGE} | bearer("secret-a"))
+    ).status == 403
+
+
+async def test_an_empty_list_of_keys_does_not_open_a_server_that_requires_one():
+    app = App(api_key=TWO_KEYS)
+    app.asgi.state.keyring.replace_configured({}, requires_key=True)
+    assert [await tenant_of(app, key) for key in ["secret-a", ""]] == [401, 401]

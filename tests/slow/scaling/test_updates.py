@@ -22,12 +22,12 @@ APP = "updated"
 SCARCE = {"resources": {"node:__internal_head__": 0.6}}
 
 
-def deploy(**models):
+def deploy(ingress=None, **models):
     application = {
         "name": APP,
         "route_prefix": f"/{APP}",
         "import_path": "exserve.deployments.app:build",
-        "args": {"models": models, "ingress": {"replicas": 1}},
+        "args": {"models": models, "ingress": {"replicas": 1, **(ingress or {})}},
     }
     serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
 
@@ -75,6 +75,20 @@ def test_an_adapter_comes_and_goes_and_restarts_nothing(url, models, tiny_folder
     assert (engine_pids(APP, "base"), ingress_pids()) == before
     deploy(**models)
     wait_for(lambda: not replica_states(APP, "base"))
+
+
+def test_the_first_key_comes_and_the_last_goes_and_restarts_nothing(url, models):
+    def status(**headers):
+        return httpx.get(f"{url}/v1/models", headers=headers, timeout=60).status_code
+
+    before = ingress_pids()
+    deploy({"api_key": "secret"}, **models)
+    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+    assert (status(), status(authorization="Bearer secret")) == (401, 200)
+    deploy(**models)
+    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+    assert status() == 200
+    assert ingress_pids() == before
 
 
 def test_an_update_with_no_spare_room_hands_streams_over_and_restarts_nothing_else(url, models):

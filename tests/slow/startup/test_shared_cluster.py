@@ -9,6 +9,7 @@ import pytest
 from ray import serve
 
 from benchmarks.paced import paced_model
+from exserve.naming import INGRESS_NAME
 from tests.cli.commands import exserve_serve, write_config
 from tests.slow.scaling.support import engine_pids, look, stream, traffic
 
@@ -33,8 +34,9 @@ def cluster(ray_cluster):
 
 @pytest.fixture
 def command(cluster, tmp_path):
-    def start(models, *flags):
-        config = write_config(tmp_path / "c.yaml", models, name=APP, route_prefix=f"/{APP}")
+    def start(models, *flags, **settings):
+        path = tmp_path / "c.yaml"
+        config = write_config(path, models, name=APP, route_prefix=f"/{APP}", **settings)
         return exserve_serve(tmp_path, config, "--address", cluster.ray_address, *flags)
 
     yield start
@@ -71,6 +73,31 @@ def test_an_update_cannot_leave_a_keyed_server_open(command, tiny_folder):
         assert first.finish() == 0
     with command(models, "--detach") as second:
         assert "give a key again" in second.failure()
+
+
+def test_the_first_key_is_in_force_on_every_ingress_when_detach_returns(
+    cluster, command, tiny_folder
+):
+    def ingress_pids():
+        application = serve.context._get_global_client().get_serve_details()["applications"][APP]
+        return {replica["pid"] for replica in application["deployments"][INGRESS_NAME]["replicas"]}
+
+    def statuses():
+        url = f"{cluster.url}/{APP}/v1/models"
+        with httpx.Client(timeout=120) as client:
+            return {client.get(url).status_code for _ in range(30)}
+
+    models = {"m": paced_model(tiny_folder, autoscaling={"min_replicas": 0, "max_replicas": 1})}
+    with command(models, "--detach", ingress={"replicas": 2}) as keyless:
+        assert keyless.finish() == 0
+    before = ingress_pids()
+    assert (len(before), statuses()) == (2, {200})
+    with command(models, "--detach", "--api-key", "secret", ingress={"replicas": 2}) as keyed:
+        assert keyed.finish() == 0
+    assert statuses() == {401}
+    assert ingress_pids() == before
+    with command(models, "--detach", ingress={"replicas": 2}) as keyless:
+        assert "give a key again" in keyless.failure()
 
 
 def test_sigterm_lets_streams_finish_and_removes_the_application(cluster, command, tiny_folder):
