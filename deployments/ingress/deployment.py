@@ -101,6 +101,7 @@ class Ingress:
         self._app.state.keyring.replace_configured(keys, requires_key=user_config["requires_key"])
         limits = user_config["key_limits"].items()
         self._app.state.quotas.limits = {name: KeyLimits.parse(each) for name, each in limits}
+        self._app.state.quotas.warn_of_unserved(self._app.state.registry.models)
 
     def _connect(self) -> dict[str, RemoteModel]:
         return {

@@ -3,9 +3,10 @@
 Every ingress replica counts for itself, so that none waits for another, or fails with it.
 """
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import cast
@@ -26,6 +27,8 @@ HEADERS = [
 ]
 
 _NO_LIMITS = KeyLimits()
+
+logger = logging.getLogger("ray.serve")
 
 
 class Quota:
@@ -107,6 +110,28 @@ class Quotas:
         self.limits = limits
         """By a key's name. Replacing them keeps what each key has used."""
         self._by_name: dict[str, Quota] = {}
+        self._unserved: set[tuple[str, str]] = set()
+        """Each key's name and model that has had its warning."""
+
+    def warn_of_unserved(self, served: Collection[str]) -> None:
+        """Once for each name, until it has been served. It is no error, as it may be added yet."""
+        unserved = {
+            (name, model)
+            for name, limits in self.limits.items()
+            for model in limits.models or ()
+            if model not in served
+        }
+        for name, model in sorted(unserved - self._unserved):
+            logger.warning(
+                "ingress.key_limits.%s.models: %r is not a served model or adapter, so it allows "
+                "nothing until one has that name; the served names are %s",
+                name,
+                model,
+                ", ".join(served),
+            )
+        self._unserved = unserved
+        for handler in logger.handlers:
+            handler.flush()  # Serve's holds back all but errors.
 
     def __getitem__(self, name: str) -> Quota:
         if name not in self._by_name:

@@ -162,3 +162,17 @@ async def test_each_turn_of_a_session_is_held_to_the_limits_of_the_moment(clock)
 def test_limits_with_no_keys_are_refused_and_not_ignored():
     with pytest.raises(ConfigError, match="key_limits"):
         App(key_limits={"web": {"tokens_per_minute": 1}})
+
+
+def test_a_name_that_is_not_served_gets_one_warning_each_time_that_it_goes_missing(logged):
+    limits = {"web": KeyLimits(models=["small", "smal"]), "admin": KeyLimits()}
+    quotas = rate_limits.Quotas(limits)
+    for _ in range(2):
+        quotas.warn_of_unserved(["small", "large"])
+    (warning,) = logged
+    assert warning.startswith("ingress.key_limits.web.models: 'smal' is not a served model")
+    assert warning.endswith("small, large")
+    quotas.warn_of_unserved(["small", "smal"])
+    assert logged == [warning]
+    quotas.warn_of_unserved(["small", "large"])
+    assert logged == [warning, warning]

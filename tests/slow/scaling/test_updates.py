@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -12,6 +13,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from benchmarks.paced import paced_model
+from exserve import ray_compat
 from exserve.naming import INGRESS_NAME
 from tests.engine.lora.writing import write_adapter
 from tests.slow.scaling.support import engine_pids, look, replica_states, statuses, stream, traffic
@@ -41,6 +43,11 @@ def wait_for(condition):
     return wait_until(condition, timeout_s=240, interval_s=0.2)
 
 
+def wait_until_applied():
+    """While Serve builds an update, it lists none of the application's deployments."""
+    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+
+
 @pytest.fixture(scope="module")
 def models(tiny_folder):
     return {
@@ -52,7 +59,7 @@ def models(tiny_folder):
 @pytest.fixture(scope="module")
 def url(ray_cluster, models):
     deploy(**models)
-    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+    wait_until_applied()
     yield f"{ray_cluster.url}/{APP}"
     serve.delete(APP)
 
@@ -74,6 +81,7 @@ def test_an_adapter_comes_and_goes_and_restarts_nothing(url, models, tiny_folder
         wait_for(lambda: "sql" not in served() and not statuses(APP, "base")[0].adapters)
     assert (engine_pids(APP, "base"), ingress_pids()) == before
     deploy(**models)
+    wait_until_applied()
     wait_for(lambda: not replica_states(APP, "base"))
 
 
@@ -83,12 +91,23 @@ def test_the_first_key_comes_and_the_last_goes_and_restarts_nothing(url, models)
 
     before = ingress_pids()
     deploy({"api_key": "secret"}, **models)
-    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+    wait_until_applied()
     assert (status(), status(authorization="Bearer secret")) == (401, 200)
     deploy(**models)
-    wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+    wait_until_applied()
     assert status() == 200
     assert ingress_pids() == before
+
+
+def test_the_ingress_logs_a_warning_for_a_key_s_model_that_is_not_served(url, models):
+    limits = {"web": {"models": ["steady", "stedy"]}}
+    for ingress in {"api_key": "web: secret", "key_limits": limits}, None:
+        deploy(ingress, **models)
+        wait_until_applied()
+    (log,) = Path(ray_compat.log_folder(), "serve").glob(f"replica_{APP}_{INGRESS_NAME}_*.log")
+    (line,) = (line for line in log.read_text().splitlines() if "key_limits" in line)
+    assert line.startswith("WARNING")
+    assert "key_limits.web.models: 'stedy' is not a served model" in line
 
 
 def test_an_update_with_no_spare_room_hands_streams_over_and_restarts_nothing_else(url, models):
