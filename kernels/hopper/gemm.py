@@ -118,7 +118,10 @@ def block_tokens(num_tokens: int) -> int:
 def choose_splits(num_tokens: int, num_tiles: int, num_outputs: int, is_fp8: bool = False) -> int:
     """The split-K that ends soonest, by a rough model in microseconds."""
     tokens = block_tokens(num_tokens)
-    num_pieces = cdiv(num_tokens, tokens) * cdiv(num_outputs, 2 * TILE)
+    num_blocks = cdiv(num_tokens, tokens)
+    if is_fp8:  # Or a size that the warm-up skips could be the first to need some kernel.
+        num_tokens = num_blocks * tokens
+    num_pieces = num_blocks * cdiv(num_outputs, 2 * TILE)
 
     def time(num_splits: int) -> float:
         num_waves = cdiv(num_pieces * num_splits, num_multiprocessors())

@@ -86,6 +86,15 @@ def test_splits_fill_the_card_in_short_steps_only(monkeypatch):
     assert choose(4096, 112, 4096) == 1
 
 
+@pytest.mark.parametrize(("num_tiles", "num_outputs"), [(32, 24576), (40, 13824), (8, 1536)])
+def test_in_fp8_a_step_splits_as_the_graph_that_would_hold_it(num_tiles, num_outputs, monkeypatch):
+    monkeypatch.setattr(gemm, "num_multiprocessors", lambda: 132)
+    choose = gemm.choose_splits.__wrapped__
+    for size in 256, 384, 512, 640:
+        steps = range(size - 127, size + 1)
+        assert len({choose(each, num_tiles, num_outputs, True) for each in steps}) == 1
+
+
 @pytest.mark.parametrize(("width", "is_fused"), [(128, True), (120, False)])
 def test_a_padded_matrix_leaves_its_adapters_to_another_launch(
     width, is_fused, device, monkeypatch
