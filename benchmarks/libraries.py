@@ -1,7 +1,8 @@
 """exserve's kernels on a GPU, beside those of the packages fla-core and humming-kernels.
 
 Gated DeltaNet includes the convolution, the gates and the output norm. exserve's experts include
-sorting the tokens and SwiGLU, and Humming's include neither.
+sorting the tokens and SwiGLU, and Humming's include neither. With 8-bit activations, exserve keeps
+short steps in 16 bits, as it does in a model.
 """
 
 import argparse
@@ -32,7 +33,7 @@ NUM_EXPERTS, TOP_K, HIDDEN_SIZE, EXPERT_SIZE = 256, 8, 2048, 512
 MATRICES = ((4096, 6144), (4096, 4096), (4096, 28_672), (14_336, 4096))
 GROUP_SIZE = 128
 NUM_LAYERS, NUM_REPLAYS = 8, 8
-"""Each layer has weights, routes or states of its own, so they come from memory as in a model."""
+"""Each layer has its own weights, routes or states. Only one row's states fit in the L2 cache."""
 
 Launch = Callable[[], object]
 Subject = Callable[[int, int, int], Launch]
