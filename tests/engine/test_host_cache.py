@@ -1,4 +1,4 @@
-"""The host cache. `test_scheduling.py` has it under random traffic."""
+"""The host cache. `test_scheduling_fuzz.py` has it under random traffic."""
 
 import random
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Who gets a slot, over the fake runner. `test_scheduling.py` has slots under random traffic."""
+"""Who gets a slot, over the fake runner. `test_scheduling_fuzz.py` has random traffic."""
 
 import itertools
 from dataclasses import replace
