@@ -124,13 +124,18 @@ class Launch:
             time.sleep(_WATCH_POLL_S)
 
     def update(self, app: AppConfig) -> None:
-        """Change the application that `deploy` started. `load_errors` says how that ends."""
+        """Change the application that `deploy` started. The next two say how that ends."""
         before, self._settings = self._settings, self._settings.model_copy(update={"app": app})
         try:
             self._submit()
         except Exception as error:
             self._settings = before
             raise UnavailableError(f"cannot deploy: {last_line(str(error))}") from None
+
+    def ingress_error(self) -> str | None:
+        """Why the ingress failed to start. Empty if it has started, and `None` until it settles."""
+        ingress = self._deployments()[INGRESS_NAME]
+        return start_error(ingress) or ("" if _is_complete(ingress) else None)
 
     def load_errors(self, names: Collection[str]) -> dict[str, str] | None:
         """Why any of these models failed to load, or `None` until they and the ingress settle."""

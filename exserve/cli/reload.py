@@ -48,7 +48,9 @@ class Reloader:
         self._settings = written
         self._models = self._loaded = _pair(written.app, running)
         """`_loaded` is what a model goes back to if its edit cannot load."""
-        self._is_updating = False
+        self._started_ingress = written.app.ingress
+        """What the ingress goes back to if its edit cannot start."""
+        self._is_updating = self._has_ingress_failed = False
         self._last_read: bytes | None = None
         self._last_tried: bytes | None = None
 
@@ -73,7 +75,7 @@ class Reloader:
             except ExserveError as error:
                 print_error(f"not reloaded: {error}")
         errors = self._launch.load_errors(self._changed())
-        if self._is_updating and errors is not None:
+        if self._is_updating and self._settle_ingress() and errors is not None:
             self._finish(errors)
 
     def _apply(self, settings: Settings) -> None:
@@ -95,6 +97,7 @@ class Reloader:
         for name in self._changed():  # An earlier edit may still have been loading.
             self._progress.finish(name)
         self._settings, self._models, self._is_updating = settings, _pair(settings.app, app), True
+        self._has_ingress_failed = False
         for name in self._changed():
             self._progress.enter(name, "deploying")
 
@@ -116,6 +119,28 @@ class Reloader:
     def _changed(self) -> list[str]:
         return [name for name, model in self._models.items() if model != self._loaded.get(name)]
 
+    def _settle_ingress(self) -> bool:
+        """Whether its outcome is known. It is undone before models settle, since it may be down."""
+        if self._has_ingress_failed:
+            return True
+        if (error := self._launch.ingress_error()) is None:
+            return False
+        app, started = self._settings.app, self._started_ingress
+        if not error:
+            self._started_ingress = app.ingress
+            return True
+        self._has_ingress_failed = True
+        if app.ingress == started:
+            print_error(f"cannot start the ingress: {error}")
+            return True
+        if app.ingress.requires_key and not started.requires_key:
+            error += "; the server still has no API key"
+        undone = app.model_copy(update={"ingress": started})
+        self._settings = self._settings.model_copy(update={"app": undone})
+        self._run(self._models)
+        print_error(f"the edit of the ingress is undone, since it cannot start: {error}")
+        return True
+
     def _finish(self, errors: dict[str, str]) -> None:
         """A model that could not load goes back to what it was, or goes away if it is new."""
         models = {
@@ -124,13 +149,16 @@ class Reloader:
             if name in self._loaded or name not in errors
         } or self._loaded
         if errors:
-            running = {name: model.running for name, model in models.items()}
-            self._launch.update(self._settings.app.model_copy(update={"models": running}))
-        else:
+            self._run(models)
+        elif not self._has_ingress_failed:
             note(f"Reloaded {self._path}")
         for name, error in errors.items():
             print_error(f"the edit of {name} is undone, since it cannot load: {error}")
         self._models, self._loaded, self._is_updating = models, models, False
+
+    def _run(self, models: dict[str, _Model]) -> None:
+        running = {name: model.running for name, model in models.items()}
+        self._launch.update(self._settings.app.model_copy(update={"models": running}))
 
 
 def _pair(written: AppConfig, running: AppConfig) -> dict[str, _Model]:

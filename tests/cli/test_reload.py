@@ -17,6 +17,7 @@ class Watched:
 
     def __init__(self, path, models):
         self.path, self.updates, self.errors = write_config(path, models), [], {}
+        self.ingresses, self.ingress_failure, self.is_loading = [], "", False
         flags, progress = Flags(max_seq_len=256), Progress(stdout)
         written = flags.override(read_config_file(path))
         self.first = preflight.prepare_app(written.app, progress, {})
@@ -26,12 +27,18 @@ class Watched:
 
     def update(self, app):
         self.updates.append(app.models)
+        self.ingresses.append(app.ingress)
+
+    def ingress_error(self):
+        return self.ingress_failure
 
     def load_errors(self, names):
+        if self.is_loading:
+            return None
         return {name: self.errors[name] for name in names if name in self.errors}
 
-    def edit(self, **models):
-        write_config(self.path, models)
+    def edit(self, ingress=None, **models):
+        write_config(self.path, models, ingress=ingress)
         for _ in range(3):
             self.reloader.poll()
 
@@ -45,6 +52,12 @@ def model(tiny_folder):
 def watched(model, tmp_path, monkeypatch):
     monkeypatch.setattr(preflight, "count_local_cores", lambda: 16)
     return Watched(tmp_path / "c.yaml", {"a": model})
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    (keys := tmp_path / "keys").write_text("two")
+    return {"api_key_file": str(keys)}
 
 
 def test_a_new_model_or_more_replicas_take_no_cores_from_a_running_one(watched, model):
@@ -104,3 +117,38 @@ def test_the_old_model_comes_back_if_its_only_successor_cannot_load(watched, mod
     watched.errors = {"b": "no memory"}
     watched.edit(b=model)
     assert watched.updates[-1] == watched.first.models
+
+
+def test_an_ingress_that_cannot_start_is_undone_and_the_models_edits_hold(
+    watched, model, from_file, capfd
+):
+    watched.ingress_failure = "no such file"
+    watched.edit(from_file, a=model, b=model)
+    tried, undone = watched.updates
+    assert (list(undone), undone) == (["a", "b"], tried)
+    assert watched.ingresses[-1] == watched.first.ingress
+    out, err = capfd.readouterr()
+    assert "Reloaded" not in out
+    assert err.count("cannot start: no such file; the server still has no API key") == 1
+
+    watched.ingress_failure = ""
+    watched.edit(a=model)
+    assert "Reloaded" in capfd.readouterr().out
+
+
+def test_undoing_the_ingress_keeps_a_key_that_came_while_a_model_loads(watched, model, from_file):
+    watched.is_loading = True
+    watched.edit({"api_key": "one"}, a=model, b=model)
+    watched.ingress_failure = "no such file"
+    watched.edit(from_file, a=model, b=model)
+    keyed, _, undone = watched.ingresses
+    assert undone == keyed
+    assert undone.requires_key
+
+
+def test_an_ingress_that_fails_with_no_edit_of_its_own_is_reported(watched, model, capfd):
+    watched.ingress_failure = "no such file"
+    watched.edit(a=model, b=model)
+    out, err = capfd.readouterr()
+    assert (len(watched.updates), "Reloaded" in out) == (1, False)
+    assert err.count("cannot start the ingress: no such file") == 1

@@ -123,6 +123,39 @@ def test_edits_touch_only_what_they_name_and_a_bad_one_changes_nothing(
         assert processes() == before
 
 
+def test_an_edit_whose_ingress_cannot_start_is_reported_and_undone(
+    ray_cluster, tiny_folder, tmp_path, request
+):
+    models = {"m": paced_model(tiny_folder, autoscaling={"min_replicas": 0, "max_replicas": 1})}
+    path, keys = tmp_path / "c.yaml", tmp_path / "keys"
+    request.addfinalizer(lambda: serve.delete(APP))
+
+    def write(**ingress):
+        ingress["replicas"] = 2
+        write_config(path, models, ingress=ingress, name=APP, route_prefix=f"/{APP}")
+
+    def status(**headers):
+        return httpx.get(f"{url}/models", headers=headers, timeout=120).status_code
+
+    write()
+    with exserve_serve(tmp_path, path, "--reload", "--address", ray_cluster.ray_address) as command:
+        url = command.url()
+        write(api_key_file=str(keys))
+        command.wait_for(lambda: command.errors or "Reloaded" in command.stdout)
+        assert "Reloaded" not in command.stdout, status()
+        (error,) = command.errors
+        assert "the edit of the ingress is undone" in error
+        assert "api_key_file: cannot be read" in error
+        assert "the server still has no API key" in error
+        command.wait_for(lambda: serve.status().applications[APP].status == "RUNNING")
+        assert (status(), "Reloaded" in command.stdout) == (200, False)
+
+        keys.write_text("one")
+        path.write_text(path.read_text() + "\n")
+        command.wait_for(lambda: "Reloaded" in command.stdout)
+        assert (status(), status(**STEADY_KEY)) == (401, 200)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
