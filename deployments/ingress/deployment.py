@@ -54,9 +54,10 @@ def bind_ingress(
         user_config=user_config,
         **scaling_options(config),
     )(Ingress)
-    # The version leaves out all that is in `user_config`.
+    # The version leaves out the values in `user_config`, but has its names. A replica that runs
+    # other code under the same release number would ignore one it lacks, such as `requires_key`.
     fixed = config.model_copy(update={"api_key": None, "key_limits": {}})
-    return pin_version(deployment, fixed).bind(models, config, parents)
+    return pin_version(deployment, fixed, sorted(user_config)).bind(models, config, parents)
 
 
 def _adapters(model: serve.Application | Handle) -> list[str]:

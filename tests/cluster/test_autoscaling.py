@@ -16,6 +16,7 @@ from exserve.deployments.options import (
     autoscaling_stats,
     engine_load,
     follow_load,
+    pin_version,
     scaling_options,
 )
 
@@ -135,6 +136,13 @@ def test_the_ingress_s_version_ignores_its_models_and_its_keys():
     assert ingress("a") == ingress("a", replicas=5) == ingress("b", "c")
     assert ingress("a") == ingress("a", api_key="one") == ingress("a", api_key="web: two\nthree")
     assert len({ingress("a"), ingress("a", api_key_file="/k"), ingress("a", max_prompts=1)}) == 3
+
+
+def test_an_ingress_that_would_ignore_a_first_key_is_replaced():
+    """An ingress whose version is a hash of its settings alone does not read `requires_key`."""
+    keyed = bind_ingress({"a": ModelReplica.bind({"model": "a"})}, IngressConfig(api_key="one"))
+    running = pin_version(keyed._bound_deployment.options(), IngressConfig()).bind()
+    assert version(keyed) != version(running)
 
 
 @pytest.mark.parametrize(
