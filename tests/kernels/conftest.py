@@ -2,6 +2,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 from tests.support.devices import HAS_GPU
@@ -30,3 +31,23 @@ def _spare_the_interpreter_idle_work(monkeypatch):
     builder = interpreter.interpreter_builder
     options = replace(builder.options, sanitize_overflow=builder.options.debug)
     monkeypatch.setattr(builder, "options", options)
+
+
+@pytest.fixture
+def tensor_core_order(monkeypatch):
+    """The interpreter adds 16 products at a time, in order.
+
+    BLAS would choose an order by the tile's shape, and on some CPUs by a row's place in it.
+    """
+    if HAS_GPU or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    def dot(self, a, b, start, *_):
+        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
+        for first in range(0, len(right), 16):
+            inputs = slice(first, first + 16)
+            total = (total + left[:, inputs] @ right[inputs]).astype(total.dtype)
+        return interpreter.TensorHandle(total, start.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -32,24 +31,10 @@ SIZES = (1, 17, 33, 100, 300, 512, 600) if HAS_GPU else (1, 33)
 SMALL = LinearAttentionParams("gated_delta_net", 1, 2, 24, 20, 4, 1e-6)
 LAYERS = [QWEN3_5, NEMOTRON] if HAS_GPU else [SMALL, replace(SMALL, kind="mamba2")]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
-
-
-@pytest.fixture(autouse=True)
-def _interpret_as_a_tensor_core(monkeypatch):
-    """It adds 16 products at a time, in order. BLAS would choose an order by the tile's shape."""
-    if HAS_GPU:
-        return
-    from triton.runtime import interpreter
-
-    def dot(self, a, b, start, *_):
-        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
-        for first in range(0, len(right), 16):
-            inputs = slice(first, first + 16)
-            total = (total + left[:, inputs] @ right[inputs]).astype(total.dtype)
-        return interpreter.TensorHandle(total, start.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning"),
+    pytest.mark.usefixtures("tensor_core_order"),
+]
 
 
 def gptq(num_inputs, num_outputs, device, seed=0):

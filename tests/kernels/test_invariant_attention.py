@@ -29,6 +29,7 @@ CASES = [
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "window", "kind"), CASES)
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.usefixtures("tensor_core_order")
 def test_a_query_gets_the_same_bits_in_any_batch(
     kernels, heads, kv_heads, size, window, kind, device
 ):
