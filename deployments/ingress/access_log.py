@@ -82,8 +82,13 @@ class AccessLogRecord:
         line = {**self.line(), "duration_s": round(time.monotonic() - self.began, 4)}
         # Serve's prefix would repeat the caller's request id, unescaped.
         logger.info("%s", to_json(line), extra={"skip_context_filter": True})
-        for handler in logger.handlers:
-            handler.flush()  # Serve's may hold back a thousand lines.
+        flush_log()
+
+
+def flush_log() -> None:
+    """Serve's handler may hold back a thousand lines, unless one is an error."""
+    for handler in logger.handlers:
+        handler.flush()
 
 
 class AccessLogMiddleware:

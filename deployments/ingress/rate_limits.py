@@ -15,7 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exserve.config.ingress import ANY_KEY, KeyLimits
-from exserve.deployments.ingress.access_log import AccessLogRecord
+from exserve.deployments.ingress.access_log import AccessLogRecord, flush_log
 from exserve.deployments.ingress.api import refuse, speaks_anthropic
 from exserve.deployments.ingress.errors import ErrorResponse, RateLimitError
 
@@ -130,8 +130,7 @@ class Quotas:
                 ", ".join(served),
             )
         self._unserved = unserved
-        for handler in logger.handlers:
-            handler.flush()  # Serve's holds back all but errors.
+        flush_log()
 
     def __getitem__(self, name: str) -> Quota:
         if name not in self._by_name:
