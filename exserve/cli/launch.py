@@ -124,7 +124,7 @@ class Launch:
             time.sleep(_WATCH_POLL_S)
 
     def update(self, app: AppConfig) -> None:
-        """Change the application that `deploy` started. The next two say how that ends."""
+        """Change what `deploy` started. `ingress_error` and `load_errors` say how that ends."""
         before, self._settings = self._settings, self._settings.model_copy(update={"app": app})
         try:
             self._submit()
