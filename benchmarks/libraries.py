@@ -95,7 +95,7 @@ def _time_us(subject: Subject, num_rows: int, length: int) -> float:
 def _our_delta_net(_: int, num_rows: int, length: int) -> Launch:
     p, rows = DELTA_NET, torch.arange(num_rows + 1, dtype=torch.int32, device=DEVICE)
     pages, counts = rows[:-1], (num_rows, 0) if length == 1 else (0, num_rows)
-    entries = torch.stack([pages, pages, 0 * pages, 0 * pages], dim=1)
+    entries = torch.stack([pages, *[0 * pages] * 3], dim=1)
     seq_lens, tokens = torch.full_like(pages, 2 * length), rows.new_zeros(num_rows * length)
     batch = AttentionMetadata(
         tokens, tokens, rows * length, seq_lens, entries, *counts, length, 2 * length

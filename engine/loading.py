@@ -252,9 +252,9 @@ def load_decoder(
     adapters: Sequence[LoraAdapter] = (),
     group: Group = ALONE,
 ) -> Decoder:
-    architecture, device = checkpoint.architecture, choose_device(config)
+    checkpoint = checkpoint.with_settings(config, device := choose_device(config))
+    architecture = checkpoint.architecture
     assert architecture.decoder is not None
-    checkpoint = checkpoint.with_settings(config, device)
     dtype = choose_dtype(checkpoint, config, device)
     backend = choose_backend(checkpoint, config, device, dtype)
     context_len = choose_context_len(architecture, config)
@@ -300,6 +300,7 @@ def draft_config(
         "quantize": None,
         "activation_bits": None if config.activation_bits == 8 else config.activation_bits,
         "deterministic": False,
+        "speculation": None,
     }
     return config.model_copy(update=changes)
 

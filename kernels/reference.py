@@ -82,23 +82,24 @@ def act_and_mul(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> 
 def shift_states(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Tensor:
     """The hidden state before each token. A row's state gives it the first, and takes its last.
 
-    pages: fp32 states, which `batch.page_table` names as it does for linear attention. The last
-    is scratch: it takes what a padding row would write.
+    pages: fp32 [pages, slots, size], which `batch.page_table` names as for linear attention. The
+    state after `n` tokens is in slot `n % slots`, so that those of a token's drafts lie beside its
+    own. The last page is scratch: it takes what a padding row would write.
     """
-    num_tokens, states = len(hidden), pages[:, : hidden.shape[1]]
-    source, target, snapshot, offset = batch.page_table.long().unbind(1)
-    bounds = batch.cu_seqlens_q.long()
+    num_tokens, (num_pages, num_slots, _) = len(hidden), pages.shape
+    page, is_draft, snapshot, offset = batch.page_table.long().unbind(1)
+    bounds, lengths = batch.cu_seqlens_q.long(), batch.seq_lens.long()
     starts, ends = bounds[:-1], bounds[1:]
-    is_real = ends > starts
+    is_real, positions = ends > starts, lengths - (ends - starts)
     before = functional.pad(hidden, (0, 0, 1, 0))
 
-    carried = states[source.clamp(min=0)].to(hidden.dtype)
-    carried = torch.where((source < 0)[:, None], before[starts], carried)
-    carried = torch.where((batch.seq_lens > ends - starts)[:, None], carried, 0)
-    scratch = len(states) - 1
-    states[torch.where(is_real, target, scratch)] = before[ends].float()
+    carried = pages[page, positions % num_slots].to(hidden.dtype)
+    carried = torch.where((is_draft > 0)[:, None], before[starts], carried)
+    carried = torch.where((positions > 0)[:, None], carried, 0)
+    pages[torch.where(is_real, page, num_pages - 1), lengths % num_slots] = before[ends].float()
+    snapshot = torch.where(is_real & (offset > 0), snapshot, num_pages - 1)
     at_snapshots = before[(starts + offset).clamp(max=num_tokens)].float()
-    states[torch.where(is_real & (offset > 0), snapshot, scratch)] = at_snapshots
+    pages[snapshot, (positions + offset) % num_slots] = at_snapshots
     before[torch.where(is_real, starts, num_tokens)] = carried
     return before[:num_tokens]
 

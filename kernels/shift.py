@@ -23,6 +23,7 @@ def shift_states(hidden: Tensor, batch: AttentionMetadata, pages: Tensor) -> Ten
         table,
         table.stride(0),
         pages.stride(0),
+        pages.shape[1],
         size,
         BLOCK,
     )
@@ -39,6 +40,7 @@ def _carry(
     table: tl.tensor,
     TABLE_WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SLOTS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -48,18 +50,19 @@ def _carry(
     if start == end:
         return
     entries, is_real = table + row * TABLE_WIDTH, columns < SIZE
-    source, target = tl.load(entries).to(tl.int64), tl.load(entries + 1).to(tl.int64)
-    snapshot, offset = tl.load(entries + 2).to(tl.int64), tl.load(entries + 3)
-    if source >= 0:
-        carried = tl.load(pages + source * PAGE_STRIDE + columns, is_real)
-        carried = tl.where(tl.load(seq_lens + row) > end - start, carried, 0.0)
+    own = pages + tl.load(entries).to(tl.int64) * PAGE_STRIDE + columns
+    snapshot = pages + tl.load(entries + 2).to(tl.int64) * PAGE_STRIDE + columns
+    length, offset = tl.load(seq_lens + row), tl.load(entries + 3)
+    position = length - (end - start)
+    if tl.load(entries + 1) == 0:
+        carried = tl.where(position > 0, tl.load(own + position % SLOTS * SIZE, is_real), 0.0)
         tl.store(previous + start * SIZE + columns, carried.to(previous.dtype.element_ty), is_real)
-    tl.debug_barrier()  # The source is often the target.
+    tl.debug_barrier()  # A longer row may end in the slot that it starts from.
     last = tl.load(hidden + (end - 1) * SIZE + columns, is_real)
-    tl.store(pages + target * PAGE_STRIDE + columns, last.to(tl.float32), is_real)
+    tl.store(own + length % SLOTS * SIZE, last.to(tl.float32), is_real)
     if offset > 0:
         kept = tl.load(hidden + (start + offset - 1) * SIZE + columns, is_real)
-        tl.store(pages + snapshot * PAGE_STRIDE + columns, kept.to(tl.float32), is_real)
+        tl.store(snapshot + (position + offset) % SLOTS * SIZE, kept.to(tl.float32), is_real)
 
 
 def rms_norm_pair(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from exserve.config import ModelConfig
+from exserve.config.model import DEFAULT_DRAFT_TOKENS
 from exserve.engine.checkpoint.config import read_eos_ids, read_json
 from exserve.engine.checkpoint.draft_heads import own_mtp_head, rounded
 from exserve.engine.checkpoint.eagle3 import fitted, is_eagle3, layer_settings, read_eagle3
@@ -84,7 +85,7 @@ class Checkpoint:
         return replace(self, draft=draft)
 
     def with_settings(self, config: ModelConfig, device: torch.device | None = None) -> Self:
-        """As the settings will have it read, on that device: `quantize`, and any draft head."""
+        """As the settings will have it read, on that device: `quantize`, and `speculation`."""
         if self.eagle3:
             raise ModelLoadError(
                 f"{str(self.folder)!r} is an EAGLE-3 head: serve the model that it was trained "
@@ -107,8 +108,16 @@ class Checkpoint:
             head = fitted(self.draft.eagle3, decoder)
             joined = alone._with_head(head, replace(alone.weights, tensors=tensors))
         else:
-            return self._rounded(config, device)
-        return joined._with_rounded_head(config, device)
+            joined = self._rounded(config, device)
+        return joined._with_rounded_head(config, device)._with_room_for_drafts(config)
+
+    def _with_room_for_drafts(self, config: ModelConfig) -> Self:
+        decoder, settings = self.architecture.decoder, config.speculation
+        if not (decoder and settings):
+            return self
+        kind = "head" if decoder.draft_head else "draft_model" if settings.draft_model else "ngram"
+        count = settings.max_draft_tokens or DEFAULT_DRAFT_TOKENS[kind]
+        return replace(self, architecture=Architecture.of(decoder.with_room_for_drafts(count)))
 
     def _with_head(self, head: DraftHeadConfig, weights: Weights) -> Self:
         assert self.architecture.decoder

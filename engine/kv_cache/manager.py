@@ -88,14 +88,7 @@ class KVCacheManager:
         return end
 
     def allocate_drafts(self, tables: PageTables, start: int, end: int) -> bool:
-        if all(table.allocate_drafts(start, end) for table in tables):
-            return True
-        self.accept_drafts(tables, 0)
-        return False
-
-    def accept_drafts(self, tables: PageTables, num_accepted: int, are_aside: bool = False) -> None:
-        for table in tables:
-            table.accept_drafts(num_accepted, are_aside)
+        return all(table.allocate_drafts(start, end) for table in tables)
 
     def free(self, tables: PageTables, token_ids: array[int], num_computed: int) -> None:
         """What they hold stays in the prefix cache."""

@@ -2,6 +2,7 @@
 
 A state cannot be rewound, and cannot be cut to a prefix. So the prefix cache holds *snapshots* of
 it, in pages of the same pool, and a sequence that must go back is computed again from one of those.
+Only draft tokens can be taken back, since the kernels note them beside the state.
 """
 
 from __future__ import annotations
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     from exserve.kernels.backend import Backend
 
-FROM_ROW_BEFORE = -1
 SNAPSHOT_INTERVAL_PAGES = 3
 """Between branch points, a snapshot is taken after about this many pages of tokens. A state takes
 about as much memory as they do."""
@@ -32,6 +32,8 @@ class RecurrentStateSpec(KVCacheSpec):
 
     size: int
     """In fp32 numbers."""
+    max_drafts: int = 0
+    """That it has room for."""
 
     def meta_page(self, backend: Backend, dtype: torch.dtype) -> torch.Tensor:
         import torch
@@ -42,43 +44,40 @@ class RecurrentStateSpec(KVCacheSpec):
         return 1
 
     def new_page_table(self, pool: PagePool, page_size: int, salt: bytes) -> PageTable:
-        return StateTable(pool, page_size, salt)
+        return StateTable(pool, page_size, salt, self.max_drafts)
 
     def pages_in_use(
         self, entries: Sequence[int], start: int, end: int, page_size: int
     ) -> Sequence[int]:
-        _, target, snapshot, snapshot_offset = entries  # The source is some row's target.
-        return (target, snapshot) if snapshot_offset else (target,)
+        page, _, snapshot, snapshot_offset = entries
+        return (page, snapshot) if snapshot_offset else (page,)
 
 
 class StateEntries(NamedTuple):
     """What the kernels are told of a row. One that starts at position 0 starts from zeros."""
 
-    source: int
-    """The page to read the state from. A draft token continues from the row before it."""
-    target: int
+    page: int
+    is_draft: bool = False
+    """It continues from the row before it."""
     snapshot: int = 0
     snapshot_offset: int = 0
     """Unless it is 0, the state after this many of the row's tokens also goes to `snapshot`."""
 
 
 class StateTable(PageTable):
-    """`pages` holds the state. Snapshots and drafts have pages besides, if any are free."""
+    """`pages` holds the state. Snapshots have pages besides, if any are free."""
 
     keeps_whole_prefix = False
 
-    def __init__(self, pool: PagePool, page_size: int, salt: bytes) -> None:
+    def __init__(self, pool: PagePool, page_size: int, salt: bytes, max_drafts: int) -> None:
         super().__init__(pool, page_size, salt)
+        self._max_drafts = max_drafts
         self._snapshots: dict[int, int] = {}
         """By position, the pages of those whose tokens are not yet final."""
         self._published: list[int] = []
         """Held until the next step, since the one that was last scheduled may still write them."""
-        self._drafts: list[int] = []
-        """The state after each draft token, one of which becomes the sequence's own."""
-        self._drafts_aside: list[int] = []
-        self._reserved: list[int] = []
         self._branch_points: list[int] = []
-        self._last_snapshot = self._end = 0
+        self._last_snapshot = 0
 
     def match(self, token_ids: array[int]) -> PrefixHit:
         contents = page_contents(self._root_key, token_ids, self._page_size)
@@ -92,7 +91,7 @@ class StateTable(PageTable):
 
     def start(self, hit: PrefixHit, num_pages: int, branch_points: list[int]) -> PageCopy | None:
         self._branch_points = branch_points
-        self._last_snapshot = self._end = hit.num_tokens
+        self._last_snapshot = hit.num_tokens
         return super().start(hit, num_pages, branch_points)
 
     def row_end(self, start: int, end: int) -> int:
@@ -101,7 +100,6 @@ class StateTable(PageTable):
 
     def allocate(self, start: int, end: int) -> bool:
         self._release(self._published)
-        self._end = end
         points = [each for each in self._branch_points_after(start) if each <= end]
         position = points[0] if points else end if self._is_due(end) else None
         if position and position not in self._snapshots and self._pool.num_free:
@@ -109,35 +107,21 @@ class StateTable(PageTable):
         return True
 
     def allocate_drafts(self, start: int, end: int) -> bool:
-        if not self._reserve(end - start):
-            return False
-        self._drafts = [self._reserved.pop() for _ in range(start, end)]
-        return True
+        return end - start <= self._max_drafts
 
-    def accept_drafts(self, num_accepted: int, are_aside: bool = False) -> None:
-        drafts = self._drafts_aside if are_aside else self._drafts
-        if drafts and num_accepted:
-            self.pages[0], drafts[num_accepted - 1] = drafts[num_accepted - 1], self.pages[0]
-        self._release(drafts)
-        self._release(self._reserved)
-        self._end += num_accepted
-
-    def reserve(self, start: int, end: int, num_drafts: int) -> bool:
+    def reserve(self, start: int, end: int) -> bool:
         """A step that takes a snapshot has to know its position."""
-        return not self._is_due(start + 1) and self._reserve(num_drafts)
-
-    def set_drafts_aside(self) -> Sequence[int]:
-        self._drafts_aside, self._drafts = self._drafts, []
-        return self.pages + self._drafts_aside
+        return not self._is_due(start + 1)
 
     def entries(self, start: int, end: int) -> StateEntries:
-        if self._drafts and start >= self._end:
-            return StateEntries(FROM_ROW_BEFORE, self._drafts[start - self._end])
         (page,) = self.pages
         for position, snapshot in self._snapshots.items():
             if start < position <= end:
-                return StateEntries(page, page, snapshot, position - start)
-        return StateEntries(page, page)
+                return StateEntries(page, False, snapshot, position - start)
+        return StateEntries(page)
+
+    def draft_entries(self, start: int, end: int) -> StateEntries:
+        return StateEntries(self.pages[0], is_draft=True)
 
     def publish(self, token_ids: array[int], num_final: int, num_computed: int) -> None:
         for position in [each for each in self._snapshots if each <= min(num_final, num_computed)]:
@@ -154,16 +138,9 @@ class StateTable(PageTable):
         return num_computed
 
     def free(self) -> None:
-        for_drafts = self._reserved, self._drafts, self._drafts_aside
-        for pages in *for_drafts, list(self._snapshots.values()), self._published, self.pages:
+        for pages in list(self._snapshots.values()), self._published, self.pages:
             self._release(pages)
         self._snapshots.clear()
-
-    def _reserve(self, num_pages: int) -> bool:
-        if self._pool.num_free < (num_missing := num_pages - len(self._reserved)):
-            return False
-        self._reserved += [self._pool.allocate() for _ in range(num_missing)]
-        return True
 
     def _is_due(self, position: int) -> bool:
         return position - self._last_snapshot >= SNAPSHOT_INTERVAL_PAGES * self._page_size

@@ -115,20 +115,17 @@ class PageTable(ABC):
         """The same for draft tokens, which follow a decode in its step and may be rejected."""
         return self.allocate(start - 1, end)
 
-    def accept_drafts(self, num_accepted: int, are_aside: bool = False) -> None:  # noqa: B027
-        """Keep the first drafts of the last step, or of those set aside, and forget the rest."""
-
-    def reserve(self, start: int, end: int, num_drafts: int) -> bool:
+    def reserve(self, start: int, end: int) -> bool:
         """Make room for a step that lies anywhere among these positions, if it may."""
         return self.allocate(start, end)
-
-    def set_drafts_aside(self) -> Sequence[int]:
-        """So that the next step can have its own. Returns any state's page for each outcome."""
-        return ()
 
     @abstractmethod
     def entries(self, start: int, end: int) -> Sequence[int]:
         """What the kernels are told for the row of these positions, once it has room."""
+
+    def draft_entries(self, start: int, end: int) -> Sequence[int]:
+        """The same for a draft token."""
+        return self.entries(start, end)
 
     @abstractmethod
     def publish(self, token_ids: array[int], num_final: int, num_computed: int) -> None:

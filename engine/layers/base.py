@@ -207,6 +207,10 @@ class ModuleConfig(ABC):
         """Whether under tensor parallelism its output is the sum of every rank's."""
         return True
 
+    def with_room_for_drafts(self, count: int) -> Self:
+        """In its cache, if that cannot be rewound."""
+        return self
+
     @abstractmethod
     def per_rank(self, num_ranks: int) -> Self:
         """With the sizes that a rank computes and caches. Its `weights` mean nothing."""

@@ -59,7 +59,7 @@ class LinearAttentionConfig(ModuleConfig):
 
     @property
     def cache(self) -> KVCacheSpec:
-        return RecurrentStateSpec(self.params.state_size)
+        return RecurrentStateSpec(self.params.state_size, self.params.max_drafts)
 
     @property
     def activation_width(self) -> int:
@@ -110,6 +110,9 @@ class LinearAttentionConfig(ModuleConfig):
             name: TensorConfig(f"{self.module}.{name}", shape, heads=self._heads(sizes))
             for name, (shape, sizes) in layouts.items()
         }
+
+    def with_room_for_drafts(self, count: int) -> Self:
+        return replace(self, params=replace(self.params, max_drafts=count))
 
     def per_rank(self, num_ranks: int) -> Self:
         p = self.params

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -13,6 +13,7 @@ from exserve.engine.layers.base import (
     ExpertsConfig,
     LayerConfig,
     LinearConfig,
+    ModuleConfig,
     NormConfig,
     TensorConfig,
     Weight,
@@ -82,6 +83,17 @@ class DecoderConfig:
     def cache_specs(self) -> tuple[KVCacheSpec, ...]:
         specs = [spec for block in self.blocks if (spec := block.module.cache)]
         return (*specs, *(self.draft_head.cache_specs(specs) if self.draft_head else ()))
+
+    def with_modules(self, change: Callable[[ModuleConfig], ModuleConfig]) -> Self:
+        def changed(block: BlockConfig | None) -> BlockConfig | None:
+            return replace(block, module=change(block.module)) if block else None
+
+        return replace(self, layers=tuple(LayerConfig(*map(changed, each)) for each in self.layers))
+
+    def with_room_for_drafts(self, count: int) -> Self:
+        head = self.draft_head and replace(self.draft_head, max_drafts=count)
+        decoder = self.with_modules(lambda module: module.with_room_for_drafts(count))
+        return replace(decoder, draft_head=head)
 
     def declared_name(self, name: str) -> str:
         for stored, declared in self.renames:
@@ -159,9 +171,5 @@ class Architecture:
         """With the cache and the activations of one rank. Its `decoder` is still the whole."""
         if num_ranks == 1 or self.decoder is None:
             return self
-
-        def shard(block: BlockConfig | None) -> BlockConfig | None:
-            return replace(block, module=block.module.per_rank(num_ranks)) if block else None
-
-        layers = tuple(LayerConfig(*map(shard, layer)) for layer in self.decoder.layers)
-        return replace(self.of(replace(self.decoder, layers=layers)), decoder=self.decoder)
+        shard = self.decoder.with_modules(lambda module: module.per_rank(num_ranks))
+        return replace(self.of(shard), decoder=self.decoder)

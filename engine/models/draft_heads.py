@@ -6,6 +6,7 @@ predicts the next token.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,6 +48,12 @@ class DraftHeadConfig(ABC):
     final_norm: NormConfig
     lm_head: LinearConfig | None = None
     """Without one it uses the decoder's."""
+    max_drafts: int = 0
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        """The hidden states before a token, after it, and after each of its drafts."""
+        return 2 + self.max_drafts, self.hidden_norm.size
 
     def weights(self) -> Iterator[Weight]:
         yield self.projection
@@ -65,11 +72,12 @@ class DraftHeadConfig(ABC):
         return [*linears, self.lm_head] if self.lm_head else linears
 
     def cache_specs(self, others: Sequence[KVCacheSpec]) -> tuple[KVCacheSpec, KVCacheSpec]:
-        """Of its keys, and of one hidden state. Each joins the decoder's cache groups if it can."""
-        heads, size = (self.attention.num_kv_heads, self.attention.head_size), self.hidden_norm.size
+        """Of its keys and of its hidden states. Each joins the decoder's cache groups if it can."""
+        heads = self.attention.num_kv_heads, self.attention.head_size
         keys = FullAttentionSpec(*heads)
-        states = (e for e in others if isinstance(e, RecurrentStateSpec) and e.size >= size)
-        return keys if keys in others else _LoneKeysSpec(*heads), next(states, _LoneStateSpec(size))
+        own = _LoneStateSpec(math.prod(self.state_shape), self.max_drafts)
+        states = (e for e in others if isinstance(e, RecurrentStateSpec) and e.size >= own.size)
+        return keys if keys in others else _LoneKeysSpec(*heads), next(states, own)
 
     @abstractmethod
     def load(self, decoder: DecoderConfig, loader: Loader) -> Decoder:

@@ -2,10 +2,11 @@
 
 The head's input for a token is its embedding, and the decoder's hidden state of the token before.
 So the head's keys depend on the same tokens as any layer's, and lie in the same pages. The latest
-hidden state is kept as a recurrent state. Chunks, prefix hits, preemption, swaps and rejected
+hidden states are kept as a recurrent state. Chunks, prefix hits, preemption, swaps and rejected
 drafts then treat the head as they do the decoder, and know nothing of it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -35,7 +36,7 @@ class DraftingDecoder(Decoder, ABC):
         for weight in loader.weights.declared(config):
             if isinstance(weight, LinearConfig) and weight.modules[0].startswith(head.prefix):
                 loader.weights.check_linear(weight)
-        self.state_size = head.hidden_norm.size
+        self.state_size, self._state_shape = head.hidden_norm.size, head.state_shape
         self._input_norms = loader.norm(head.embedding_norm), loader.norm(head.hidden_norm)
         self._projection = loader.linear(head.projection)
         self._attention = Attention(head.attention, loader)
@@ -57,6 +58,11 @@ class DraftingDecoder(Decoder, ABC):
         """Unless it cannot predict those alone."""
         return NUM_COMMON_TOKENS if len(self._lm_heads) > 1 else None
 
+    def state_pages(self, cache: Sequence[LayerCache]) -> Tensor:
+        """As `shift_states` takes them."""
+        pages = cache[STATE_LAYER].pages[:, : math.prod(self._state_shape)]
+        return pages.view(len(pages), *self._state_shape)
+
     def __call__(
         self, batch: ForwardBatch, cache: Sequence[LayerCache], embeddings: Embeddings = ()
     ) -> Tensor:
@@ -66,7 +72,8 @@ class DraftingDecoder(Decoder, ABC):
         """
         keys, states = cache[KEYS_LAYER], cache[STATE_LAYER]
         hidden, own_states = self._hidden_and_states(batch, cache, embeddings)
-        previous = self.backend.shift_states(own_states, batch.groups[states.group], states.pages)
+        pages = self.state_pages(cache)
+        previous = self.backend.shift_states(own_states, batch.groups[states.group], pages)
         _, x = self._enter(batch.token_ids, previous)
         self._attention.store(x, batch._replace(adapters=None), keys)
         return hidden

@@ -80,7 +80,7 @@ class InputBatch:
         sizes += [max_rows * (num_lines if each else num_entries) for each in groups]
         bounds = [0, *accumulate(map(_aligned, sizes))]
         self._num_fixed = bounds[-1]
-        self._list_outcomes = partial(list_outcomes, groups, bounds[2], bounds[4], bounds[5:-1])
+        self._list_outcomes = partial(list_outcomes, groups, bounds[2], bounds[4], bounds[5:])
         self._host = np.zeros(bounds[-1] + _EXTRA_WORDS, np.int32)
         self._buffer = torch.zeros(len(self._host), dtype=torch.int32, device=device)
         fields = [slice(first, first + size) for first, size in zip(bounds, sizes, strict=False)]

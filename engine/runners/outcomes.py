@@ -4,13 +4,11 @@ The host writes each of their fields for every outcome, and the device picks one
 """
 
 from collections.abc import Sequence
-from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exserve.engine.kv_cache.recurrent_state import FROM_ROW_BEFORE, StateEntries
 from exserve.engine.kv_cache.storage import KernelPages
 from exserve.engine.runners.page_tables import find_slots
 from exserve.engine.scheduling.output import ScheduledRequest
@@ -20,12 +18,12 @@ def list_outcomes(
     groups: Sequence[KernelPages | None],
     positions: int,
     seq_lens: int,
-    of_groups: Sequence[int],
+    slots: Sequence[int],
     rows: Sequence[ScheduledRequest],
 ) -> tuple[NDArray[np.integer], ...]:
     """Each word's place, its run, and its values. All are empty if no row has unverified drafts.
 
-    positions, seq_lens and of_groups: where those fields begin in a step's buffer.
+    positions, seq_lens and each group's slots: where those fields begin in a step's buffer.
     """
     found = [(index, row, row.unverified) for index, row in enumerate(rows) if row.unverified]
     if not found:
@@ -38,17 +36,10 @@ def list_outcomes(
     words = [(positions + indices, own_runs, moved + shifts[:, None])]
     words.append((seq_lens + indices, own_runs, moved + 1))
     for number, group in enumerate(groups):
-        slots, entries = of_groups[number :: len(groups)]
         if group:
             tables = [row.page_tables[number] for _, row, _ in found for _ in range(width)]
             own = find_slots(group, tables, moved.ravel(), indices[:0], len(tables))
-            words.append((slots + indices, own_runs, own))
-            continue
-        is_first = [row.page_tables[number][0] != FROM_ROW_BEFORE for _, row, _ in found]
-        states = (each.states[number] for (_, _, each) in compress(found, is_first))
-        pages = np.array([[*each, *each[-1:] * (width - len(each))] for each in states])
-        sources = entries + len(StateEntries._fields) * indices[is_first]
-        words += [(places, own_runs[is_first], pages) for places in (sources, sources + 1)]
+            words.append((slots[number] + indices, own_runs, own))
     places, runs, values = (np.concatenate(each, axis=None) for each in zip(*words, strict=True))
     return places, runs, values.astype(np.int32)
 

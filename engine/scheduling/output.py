@@ -30,8 +30,6 @@ class UnverifiedDrafts(NamedTuple):
     run: int
     """Where the device has the number of accepted ones."""
     num_drafts: int
-    states: tuple[Sequence[int], ...]
-    """For each cache group of states, the sequence's page after each number of accepted ones."""
 
 
 class ScheduledRequest(NamedTuple):

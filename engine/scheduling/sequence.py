@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Hashable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -165,9 +166,7 @@ class SequenceState:
             return None
         self.num_computed = end
         if self._run is not None:
-            states = tuple([table.set_drafts_aside() for table in self.page_tables])
-            self._unverified = UnverifiedDrafts(self._run, self.num_drafts, states)
-            self.num_drafts = 0
+            self._unverified, self.num_drafts = UnverifiedDrafts(self._run, self.num_drafts), 0
         token_ids = self.token_ids[start:end]
         if self._pending_sample is not None and end > len(self.token_ids):
             token_ids.append(~self._pending_sample)
@@ -183,7 +182,11 @@ class SequenceState:
         )
 
     def allow_drafts(self, draft_ids: tuple[int, ...], budget_s: float) -> tuple[int, ...]:
-        """Those before the first that its processors rule out. It keeps their rows' masks."""
+        """Those before the first that its processors rule out. It keeps their rows' masks.
+
+        A stop token is left to be sampled, so that no step in flight takes a state past the end.
+        """
+        draft_ids = tuple(takewhile(lambda each: each not in self.request.stop_ids, draft_ids))
         self._draft_masks = look_ahead(self.processors, draft_ids, budget_s)
         return draft_ids[: len(self._draft_masks)]
 
@@ -198,8 +201,7 @@ class SequenceState:
     def reserve(self, num_drafts: int) -> bool:
         """Whether a step with so many drafts fits, however many of those in flight are accepted."""
         start, end = self.num_computed, self.num_computed + self.num_drafts + 1 + num_drafts
-        has_room = (table.reserve(start, end, num_drafts) for table in self.page_tables)
-        return end < self.max_len and all(has_room)
+        return end < self.max_len and all(table.reserve(start, end) for table in self.page_tables)
 
     def follow_device(self, run: int, sample: int) -> None:
         """A draft head has verified its drafts, and has left its next token as this sample."""
@@ -244,17 +246,10 @@ class SequenceState:
             self._truncate(len(self.token_ids))
         self._unsent_logprobs += sampled.logprobs
         finish_reason = self._append(sampled.token_ids)
-        if self._unverified:
-            if (num_kept := len(self.token_ids) - self.num_computed) < num_accepted:
-                # It has stopped at a draft, so the row in flight follows tokens that it lacks.
-                num_accepted, self.num_computed = num_kept, self.num_computed - 1
-            self._cache.accept_drafts(self.page_tables, num_accepted, are_aside=True)
-            self.num_computed, self._unverified = self.num_computed + num_accepted, None
-        elif self.num_drafts:
-            # Drafts after a stop token were accepted too, but are not part of the sequence.
-            num_accepted = min(num_accepted, len(self.token_ids) - self.num_computed)
-            self._cache.accept_drafts(self.page_tables, num_accepted)
-            self.num_computed, self.num_drafts = self.num_computed + num_accepted, 0
+        self.num_computed += num_accepted
+        if not self._unverified:  # Or else its drafts are those of the step in flight.
+            self.num_drafts = 0
+        self._unverified = None
 
         end = len(self.token_ids)
         if self.processors and not finish_reason:
@@ -305,7 +300,8 @@ class SequenceState:
         request, end = self.request, start + len(ids)
         if unverified := self._unverified:
             end += unverified.num_drafts
-        entries = tuple([table.entries(start, end) for table in self.page_tables])
+        tables = self.page_tables
+        entries = tuple([(t.draft_entries if drafts else t.entries)(start, end) for t in tables])
         return ScheduledRequest(
             request.id, start, ids, entries, request.adapter, drafts, unverified
         )

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
+from exserve.config.model import DEFAULT_DRAFT_TOKENS
 from exserve.engine.core import EngineCore
 from exserve.engine.scheduling.sequence import SequenceState
 from exserve.engine.types import EngineCoreRequest
@@ -16,7 +17,7 @@ class DraftModelProposer:
     with the sequence's own noise: where the two models agree, so do their samples.
     """
 
-    default_num_tokens = 5
+    default_num_tokens = DEFAULT_DRAFT_TOKENS["draft_model"]
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core

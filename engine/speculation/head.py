@@ -19,8 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exserve.config.model import MAX_DRAFT_TOKENS
-from exserve.engine.kv_cache.recurrent_state import StateEntries
+from exserve.config.model import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS
 from exserve.engine.kv_cache.storage import LayerCache
 from exserve.engine.layers.base import ForwardBatch
 from exserve.engine.models.mtp import KEYS_LAYER, STATE_LAYER, DraftingDecoder
@@ -55,8 +54,7 @@ class _Row(NamedTuple):
     first_sample: int
     draft_ids: tuple[int, ...]
     pages: Sequence[int]
-    state_pages: Sequence[int]
-    """The hidden state before each of its samples."""
+    state_page: int
 
 
 class _Inputs(NamedTuple):
@@ -66,7 +64,7 @@ class _Inputs(NamedTuple):
     draft_ids: Tensor  # [rows, outcomes]: the draft that this sample has to match
     first_pages: Tensor  # [2, rows]: the source and target of a copy
     noise_keys: Tensor  # [drafts, rows * outcomes]
-    fields: Tensor  # [1 + drafts * 3, rows * outcomes]: a state's page; positions, slots, lengths
+    fields: Tensor  # [2 + drafts * 3, rows * outcomes]: a state's place; positions, slots, lengths
     settings: Tensor  # [rows, 4]
 
     @classmethod
@@ -80,7 +78,7 @@ class _Inputs(NamedTuple):
             (outcomes, torch.int32),
             ((2, num_rows), torch.int64),
             ((num_tokens, math.prod(outcomes)), torch.int64),
-            ((1 + 3 * num_tokens, math.prod(outcomes)), torch.int32),
+            ((2 + 3 * num_tokens, math.prod(outcomes)), torch.int32),
             ((num_rows, 4), torch.float32),
         ]
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout]
@@ -92,7 +90,7 @@ class _Inputs(NamedTuple):
 class HeadProposer:
     """The head samples with the sequence's own noise, temperature, top-k, top-p and min-p."""
 
-    default_num_tokens = 3
+    default_num_tokens = DEFAULT_DRAFT_TOKENS["head"]
     max_rare_share = 0.1
     """Past this, the drafts that the common tokens miss would cost more than the whole LM head."""
 
@@ -109,7 +107,8 @@ class HeadProposer:
         self._vocab_size, self._context_len = vocab_size, limits.context_len
         max_rows = min(max_rows, limits.max_batch_size)
         max_tokens = max_tokens or self.default_num_tokens
-        self._keys, self._states = runner.cache[KEYS_LAYER], runner.cache[STATE_LAYER]
+        self._keys, self._state_group = runner.cache[KEYS_LAYER], runner.cache[STATE_LAYER].group
+        self._states = runner.model.state_pages(runner.cache)
         kernel_pages = self._model.cache_layout.kernel_pages[self._keys.group]
         assert kernel_pages is not None
         self._kernel_pages, size = kernel_pages, kernel_pages.num_tokens
@@ -129,8 +128,8 @@ class HeadProposer:
 
         self._graphs: dict[tuple[int, int, bool], tuple[Callable[[], None], Tensor]] = {}
         if self._model.wants_graph(max_rows):
-            self._states.pages[limits.num_pages].zero_()
-            self._write([_Row(SamplingParams(), 1, 0, (), pages[-1:].tolist(), [limits.num_pages])])
+            self._states[limits.num_pages].zero_()
+            self._write([_Row(SamplingParams(), 1, 0, (), pages[-1:].tolist(), limits.num_pages)])
             self._capture(_sizes(ROW_SIZES, max_rows), _sizes(TOKEN_SIZES, max_tokens))
 
     def can_propose(self, sequence: SequenceState) -> bool:
@@ -178,10 +177,8 @@ class HeadProposer:
 
     def _row(self, sequence: SequenceState, first_sample: int, draft_ids: tuple[int, ...]) -> _Row:
         position, tables = sequence.num_computed, sequence.page_tables
-        ends = range(position, position + len(draft_ids) + 1)
-        states = [StateEntries(*tables[self._states.group].entries(e - 1, e)).target for e in ends]
-        pages = tables[self._keys.group].pages
-        return _Row(sequence.request.sampling, position, first_sample, draft_ids, pages, states)
+        pages, (state_page,) = tables[self._keys.group].pages, tables[self._state_group].pages
+        return _Row(sequence.request.sampling, position, first_sample, draft_ids, pages, state_page)
 
     def _write(self, rows: Sequence[_Row]) -> None:
         """A graph's spare rows repeat the last, and write what it writes.
@@ -195,11 +192,9 @@ class HeadProposer:
         widths = [-(-(row.position + len(row.draft_ids)) // size) for row in rows]
         pages = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
         draft_ids = np.full((len(rows), num_outcomes), _NO_DRAFT)
-        state_pages = np.zeros_like(draft_ids)
         for i, row in enumerate(rows):
             pages[i, : len(row.pages)] = row.pages
             draft_ids[i, : len(row.draft_ids)] = row.draft_ids
-            state_pages[i, : len(row.state_pages)] = row.state_pages
         own, after = self._kernel_pages.of(pages), self._scratch[:, 1:]
         table = np.zeros((len(rows), max(widths) + after.shape[1]), np.int32)
         for i, width in enumerate(widths):
@@ -209,21 +204,22 @@ class HeadProposer:
         table = table[source]
         table[:, 0] = first_pages[1]
 
-        numbers = [(row.position, row.first_sample, len(row.draft_ids)) for row in rows]
-        starts, first_samples, nums_drafts = np.array(numbers)[source].T[..., None]
+        numbers = [(r.position, r.first_sample, len(r.draft_ids), r.state_page) for r in rows]
+        starts, first_samples, nums_drafts, state_pages = np.array(numbers)[source].T[..., None]
         nums_accepted = np.minimum(np.arange(num_outcomes), nums_drafts)
         positions = starts + nums_accepted + np.arange(num_outcomes - 1)[:, None, None]
         places = positions - 1  # [drafts, rows, outcomes]
         places[0] = 0
         slots = table[np.arange(num_rows)[:, None], places // size] * size + places % size
         by_draft = np.hstack([np.minimum(positions, self._context_len - 1), slots, positions])
+        states = np.broadcast_arrays(state_pages, positions[0] % self._states.shape[1])
         seeds = np.array([row.sampling.seed for row in rows], np.uint64)[source, None]
         values: tuple[NDArray[Any], ...] = (
             first_samples + np.minimum(np.arange(num_outcomes + 1), nums_drafts),
             draft_ids[source],
             np.array(first_pages),
             noise_keys(seeds, (positions + 1).astype(np.uint64)),
-            np.concatenate([state_pages[source], by_draft], axis=None),
+            np.concatenate([*states, by_draft], axis=None),
             kernel_settings([row.sampling for row in rows])[source],
         )
         for target, value in zip(self._host, values, strict=True):
@@ -242,8 +238,8 @@ class HeadProposer:
         outcomes = nums_accepted.add(self._rows, alpha=is_last.shape[1])
         token_ids = sampled.gather(1, nums_accepted[:, None])[:num_rows, 0].clamp_(min=0)
         keys = inputs.noise_keys.index_select(1, outcomes)[:, :num_rows]
-        state_pages, *fields = inputs.fields.index_select(1, outcomes)[:, :num_rows]
-        previous = self._states.pages[:, : model.state_size].index_select(0, state_pages)
+        state_pages, state_slots, *fields = inputs.fields.index_select(1, outcomes)[:, :num_rows]
+        previous = self._states[state_pages, state_slots]
         sources, targets = inputs.first_pages[:, :num_rows]
         cache.pages[:, targets] = cache.pages[:, sources]
 

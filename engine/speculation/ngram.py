@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping
 from itertools import cycle, islice, takewhile
 
+from exserve.config.model import DEFAULT_DRAFT_TOKENS
 from exserve.engine.prompt_embeds import ROW_IDS
 from exserve.engine.scheduling.sequence import SequenceState
 
@@ -12,7 +13,7 @@ NGRAM_SIZES = (8, 4, 3, 2)
 
 
 class NgramProposer:
-    default_num_tokens = 15
+    default_num_tokens = DEFAULT_DRAFT_TOKENS["ngram"]
 
     def can_propose(self, sequence: SequenceState) -> bool:
         return _continuation(sequence.token_ids, NGRAM_SIZES[-1]) is not None

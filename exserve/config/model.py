@@ -32,6 +32,7 @@ from exserve.config.values import (
 )
 
 MAX_DRAFT_TOKENS = 32
+DEFAULT_DRAFT_TOKENS = {"ngram": 15, "draft_model": 5, "head": 3}
 
 _INT_IF_WHOLE = AfterValidator(lambda amount: int(amount) if amount.is_integer() else amount)
 Amount = Annotated[float, Field(ge=0), AS_NUMBER, _INT_IF_WHOLE]

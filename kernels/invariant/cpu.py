@@ -111,28 +111,20 @@ def linear_attention(
     order: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Each token is a decode of its own, on a copy of its row's state."""
+    """Each token is a decode of its own."""
     assert isinstance(gates, Tensor)
-    state, outputs = cache.new_zeros(1, params.state_size), []
-    pages, starts = cache[:, : params.state_size], batch.cu_seqlens_q.tolist()
-    decode = replace(
-        batch,
-        cu_seqlens_q=torch.tensor([0, 1]),
-        seq_lens=torch.tensor([2]),
-        page_table=torch.zeros(1, 4, dtype=torch.int32),
-    )
-    for row, (source, target, snapshot, offset) in enumerate(batch.page_table.tolist()):
+    starts, lengths, outputs = batch.cu_seqlens_q.tolist(), batch.seq_lens.tolist(), []
+    for row, (*entries, offset) in enumerate(batch.page_table.tolist()):
         tokens = range(starts[row], starts[row + 1])
-        if batch.seq_lens[row] == len(tokens):
-            state.zero_()
-        elif source >= 0:
-            state.copy_(pages[source])
         for count, token in enumerate(tokens, 1):
+            decode = replace(
+                batch,
+                cu_seqlens_q=torch.tensor([0, 1]),
+                seq_lens=torch.tensor([lengths[row] - len(tokens) + count]),
+                page_table=torch.tensor([[*entries, int(count == offset)]]),
+            )
             inputs = projected[:, token, None], gates[:, token, None]
             outputs.append(
-                recurrent.linear_attention(*inputs, weights, state, decode, params, order, dtype)
+                recurrent.linear_attention(*inputs, weights, cache, decode, params, order, dtype)
             )
-            if count == offset:
-                pages[snapshot] = state[0]
-        pages[target] = state[0]
     return torch.cat(outputs)

@@ -33,12 +33,27 @@ def softplus(x: tl.tensor) -> tl.tensor:
 def sum_splits(
     first: tl.tensor, mask: tl.tensor, num_splits: tl.tensor, split_stride: tl.tensor
 ) -> tl.tensor:
-    """Sum split-K partials. The loads overlap."""
-    total = tl.load(first, mask, 0.0).to(tl.float32)
+    return add_up(load_splits(first, mask, num_splits, split_stride))
+
+
+@triton.jit
+def load_splits(
+    first: tl.tensor, mask: tl.tensor, num_splits: tl.tensor, split_stride: tl.tensor
+) -> tl.tuple:
+    """Split-K partials. Nothing waits for the loads before `add_up`."""
+    parts: tl.tuple = (tl.load(first, mask, 0.0),)
     if first.dtype.element_ty == tl.float32:
         for split in tl.static_range(1, _MAX_SPLIT_K):
             is_there = tl.where(split < num_splits, mask, False)
-            total += tl.load(first + split * split_stride, is_there, 0.0)
+            parts += (tl.load(first + split * split_stride, is_there, 0.0),)
+    return parts
+
+
+@triton.jit
+def add_up(parts: tl.tuple) -> tl.tensor:
+    total = parts[0].to(tl.float32)
+    for split in tl.static_range(1, len(parts)):
+        total += parts[split]
     return total
 
 
@@ -47,6 +62,18 @@ def head_state(
     cache: tl.tensor, page: tl.tensor, page_stride: tl.tensor, head: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
     return cache + page.to(tl.int64) * page_stride + head * P.head_state_size
+
+
+@triton.jit
+def count_accepted(
+    state: tl.tensor, copy: tl.tensor, position: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """How many of a head's drafts come before a row that starts at this position."""
+    num_accepted = 0
+    if P.max_drafts:
+        length = tl.load(state + P.lengths_start + copy, position > 0, 0.0)
+        num_accepted = position - length.to(tl.int32)
+    return num_accepted
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from exserve.kernels.linear_attention.common import (
     L2_EPS,
     block_size,
     conv_columns,
+    count_accepted,
     head_state,
     projected_columns,
     silu,
@@ -82,7 +83,7 @@ def _convolve(
     if start >= end:
         return
     first = tl.load(cu_seqlens_q + row)
-    has_state = tl.load(seq_lens + row) > tl.load(cu_seqlens_q + row + 1) - first
+    position = tl.load(seq_lens + row) - (tl.load(cu_seqlens_q + row + 1) - first)
 
     index, dims = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)
     part = tl.minimum(index // P.num_key_heads, 2)
@@ -90,14 +91,16 @@ def _convolve(
     inside = (head < P.num_heads) & (dims < tl.where(part < 2, P.key_size, P.value_size))
     channel, columns = part * P.key_size, conv_columns(head, part * P.key_size, P) + dims
     projected += start.to(tl.int64) * WIDTH + projected_columns(head, channel, P) + dims
-    state = head_state(cache, tl.load(page_table + 4 * row), page_stride, head, P)
-    history = state + P.matrix_size + channel + dims
+    page = tl.load(page_table + 4 * row)
+    num_accepted = count_accepted(head_state(cache, page, page_stride, 0, P), 0, position, P)
+    history = head_state(cache, page, page_stride, head, P) + P.matrix_size + channel + dims
+    history += num_accepted * P.head_channels
 
     HISTORY: tl.constexpr = P.conv_size - 1
     inputs: tl.tuple = ()
     for tap in tl.static_range(HISTORY):
         age = start - first + tap  # Its place among the history's inputs and then the row's.
-        is_old = tl.where(has_state & (age < HISTORY), inside, False)
+        is_old = tl.where((position > 0) & (age < HISTORY), inside, False)
         x = tl.load(
             projected + (tap - HISTORY) * WIDTH, tl.where(age < HISTORY, False, inside), 0.0
         )

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 MAX_CONV_SIZE = 5
 MAX_HEAD_SIZE = 256
 NUM_COUNTS = 16
-"""Copies of a head's count of pending updates: one for each program of a prefill to reset."""
+"""Copies of each of a head's counters: one for each program of a prefill to write."""
 
 
 class GateProjection(NamedTuple):
@@ -42,6 +42,8 @@ class LinearAttentionParams:
     max_pending: int = 3
     """A decode's time goes to moving the matrix. So this many in a row only note their update
     beside it, and the next one writes it with them all applied."""
+    max_drafts: int = 0
+    """A draft token only notes its update too. The next row's position tells how many count."""
 
     @property
     def is_delta_rule(self) -> bool:
@@ -70,10 +72,13 @@ class LinearAttentionParams:
 
     # The state. A page holds, for each value head:
     # - its matrix, [key size, value size];
-    # - the convolution's last inputs, [conv size - 1, head channels]. Each head has its own copy of
-    #   the queries' and keys', so one program can update a head in place without racing another;
-    # - the count of updates that are pending, and in as many places again their decays;
-    # - each pending update's key and then its values.
+    # - the convolution's last inputs, [conv size - 1, head channels], and then each draft's. Each
+    #   head has its own copy of the queries' and keys', so one program can update a head in place
+    #   without racing another;
+    # - the count of pending updates and, with room for drafts, the sequence's length. Neither
+    #   counts the drafts;
+    # - the decay of each pending update, which after a row with drafts are those of the drafts;
+    # - each one's key and then its values.
 
     @property
     def head_channels(self) -> int:
@@ -85,15 +90,23 @@ class LinearAttentionParams:
 
     @property
     def counts_start(self) -> int:
-        return self.matrix_size + (self.conv_size - 1) * self.head_channels
+        return self.matrix_size + (self.conv_size - 1 + self.max_drafts) * self.head_channels
 
     @property
-    def decays_start(self) -> int:
+    def lengths_start(self) -> int:
         return self.counts_start + NUM_COUNTS
 
     @property
+    def decays_start(self) -> int:
+        return self.lengths_start + NUM_COUNTS * bool(self.max_drafts)
+
+    @property
+    def max_updates(self) -> int:
+        return max(self.max_pending, self.max_drafts)
+
+    @property
     def pending_start(self) -> int:
-        return self.decays_start + NUM_COUNTS
+        return self.decays_start + self.max_updates + -self.max_updates % NUM_COUNTS
 
     @property
     def pending_size(self) -> int:
@@ -101,7 +114,7 @@ class LinearAttentionParams:
 
     @property
     def head_state_size(self) -> int:
-        return self.pending_start + self.max_pending * self.pending_size
+        return self.pending_start + self.max_updates * self.pending_size
 
     @property
     def state_size(self) -> int:

@@ -19,6 +19,7 @@ from exserve.kernels.linear_attention.chunks import (
 )
 from exserve.kernels.linear_attention.common import (
     block_size,
+    count_accepted,
     gate_column,
     head_state,
     projected_columns,
@@ -186,35 +187,35 @@ def _scan(
     if row >= tl.sum((counts > 0).to(tl.int32)):
         return
     first, last = tl.load(cu_seqlens_q + row), tl.load(cu_seqlens_q + row + 1)
-    has_state, cut = tl.load(seq_lens + row) > last - first, tl.load(page_table + 4 * row + 3)
-    source = head_state(cache, tl.load(page_table + 4 * row), page_stride, head, P)
-    target = head_state(cache, tl.load(page_table + 4 * row + 1), page_stride, head, P)
+    position, cut = tl.load(seq_lens + row) - (last - first), tl.load(page_table + 4 * row + 3)
+    state = head_state(cache, tl.load(page_table + 4 * row), page_stride, head, P)
     snapshot = head_state(cache, tl.load(page_table + 4 * row + 2), page_stride, head, P)
+    has_state, num_accepted = position > 0, count_accepted(state, tl.program_id(0), position, P)
 
     if tl.program_id(0) == 0:
         ages, channels = tl.arange(0, _MAX_HISTORY)[:, None], tl.arange(0, CHANNELS)[None, :]
         is_kept = (ages < P.conv_size - 1) & (channels < P.head_channels)
         places = P.matrix_size + ages * P.head_channels + channels
         inputs = projected + first.to(tl.int64) * WIDTH + projected_columns(head, channels, P)
-        old = source + places, inputs, ages, is_kept, has_state
+        old = state + num_accepted * P.head_channels + places, inputs, ages, is_kept, has_state
         at_cut, at_end = _history(old, cut, P, WIDTH), _history(old, last - first, P, WIDTH)
-        tl.debug_barrier()  # The target is usually the source, which every thread must have read.
+        tl.debug_barrier()  # Every thread must have read what is overwritten.
         tl.store(snapshot + places, at_cut, tl.where(cut > 0, is_kept, False))
-        tl.store(target + places, at_end, is_kept)
+        tl.store(state + places, at_end, is_kept)
 
     SCORES: tl.constexpr = CHUNK * (1 + P.is_delta_rule)
     tokens, keys = tl.arange(0, CHUNK), tl.arange(0, KEYS)[None, :]
     values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     is_key, is_value = keys < P.key_size, values < P.value_size
     cells, is_cell = keys * P.value_size + values, is_key & is_value
-    matrix = tl.load(source + cells, tl.where(has_state, is_cell, False), 0.0)
+    matrix = tl.load(state + cells, tl.where(has_state, is_cell, False), 0.0)
     count = P.counts_start + tl.program_id(0)
-    for index in range(tl.load(source + count, has_state, 0.0).to(tl.int32)):
+    for index in range(tl.load(state + count, has_state, 0.0).to(tl.int32) + num_accepted):
         # As whole tiles, or their layout would become the matrix's.
-        pending = source + P.pending_start + index * P.pending_size + tl.zeros_like(cells)
+        pending = state + P.pending_start + index * P.pending_size + tl.zeros_like(cells)
         old_key = tl.load(pending + keys, is_cell, 0.0)
         old_update = tl.load(pending + P.key_size + values, is_cell, 0.0)
-        matrix = tl.fma(old_key, old_update, matrix * tl.load(source + P.decays_start + index))
+        matrix = tl.fma(old_key, old_update, matrix * tl.load(state + P.decays_start + index))
     tl.debug_barrier()
     key_places = tokens[:, None] * P.conv_width + head // P.group * P.key_size + keys
     value_places = tokens[None, :] * P.conv_width + 2 * P.key_width + head * P.value_size + values
@@ -247,9 +248,11 @@ def _scan(
             matrix = tl.dot((update * to_end[None, :]).to(dtype), k, matrix * whole)
             targets = output + base * P.value_width + output_places
             tl.store(targets, mixed, is_real[None, :] & is_value)
-        written = tl.where(segment == 0, snapshot, target)
+        written = tl.where(segment == 0, snapshot, state)
         tl.store(written + cells, matrix, is_cell)
         tl.store(written + count, 0.0)
+        if P.max_drafts:
+            tl.store(written + P.lengths_start + tl.program_id(0), position + end - first)
 
 
 @triton.jit

@@ -45,6 +45,20 @@ class LinearAttentionWeights(NamedTuple):
         )
 
 
+class _Update(NamedTuple):
+    """What a chunk's tokens do to the matrices."""
+
+    decay: Tensor  # [heads, 1, 1]
+    keys: Tensor  # [heads, tokens, key size]
+    values: Tensor  # [heads, tokens, value size]
+
+    def apply(self, matrices: Tensor) -> Tensor:
+        """One token's is applied without BLAS, whose bits would depend on where it is stored."""
+        if self.keys.shape[1] == 1:
+            return (self.decay * matrices).addcmul_(self.keys.mT, self.values)
+        return (self.decay * matrices).baddbmm_(self.keys.mT, self.values)
+
+
 def linear_attention(
     projected: Tensor,
     gates: Tensor | GateProjection,
@@ -58,10 +72,10 @@ def linear_attention(
     """All between a layer's input and output projections. Returns [tokens, value width], in order.
 
     projected, gates: [splits, tokens, columns], with the columns that `params` describes.
-    cache: fp32 [pages, state size]. Pages are never zeroed: a row at position 0 ignores its source.
-    batch.page_table: [rows, 4] of source page, target page, snapshot page and snapshot offset. The
-    state after `offset` tokens, unless that is 0, is also written to the snapshot page. A source of
-    -1 marks a draft token, which continues from the row of one token before it.
+    cache: fp32 [pages, state size]. Pages are never zeroed: a row at position 0 ignores its own.
+    batch.page_table: [rows, 4] of page, whether it is a draft, snapshot page and snapshot offset.
+    The state after `offset` tokens, unless that is 0, is also written to the snapshot page. A draft
+    continues from the row of one token before it, and a later row may start after any of them.
     """
     p = params
     gates = gates() if isinstance(gates, GateProjection) else gates
@@ -82,26 +96,30 @@ def linear_attention(
 
     output = inputs.new_zeros(len(inputs), p.num_heads, p.value_size)
     starts, lengths = batch.cu_seqlens_q.tolist(), batch.seq_lens.tolist()
-    for row, (source, target, snapshot, offset) in enumerate(batch.page_table.tolist()):
+    for row, (page, is_draft, snapshot, offset) in enumerate(batch.page_table.tolist()):
         first, end = starts[row], starts[row + 1]
         if first == end:
             break
-        if lengths[row] == end - first:
-            matrices, history = read_state(cache.new_zeros(p.state_size), p)
-        elif source >= 0:
-            matrices, history = read_state(cache[source], p)
+        shift = lengths[row] - end  # From a token's index to its position.
+        if not (is_draft and row):
+            matrices, history = read_state(cache[page], first + shift, p)
         stops = [(first + offset, snapshot)] if offset else []
-        for stop, page in [*stops, (end, target)]:
+        for stop, target in [*stops, (end, page)]:
             for start in range(first, stop, CHUNK):
                 tokens = slice(start, min(start + CHUNK, stop))
                 window = torch.cat([history, inputs[tokens]])
                 history = window[tokens.stop - start :]
                 q, k, v = _convolve(window, weights, p)
-                mixed, matrices = _chunk(q, k, v, beta[tokens].T, log_decay[tokens].T, matrices, p)
+                own_gates = beta[tokens].T, log_decay[tokens].T
+                mixed, update = _chunk(q, k, v, *own_gates, matrices, p)
+                matrices = update.apply(matrices)
                 if weights.skip is not None:
                     mixed += weights.skip[:, None, None] * v
                 output[tokens] = mixed.transpose(0, 1)
-            _write(cache[page], matrices, history, p)
+            if is_draft:
+                _note_draft(cache[target], update, history[-1:], first + shift, p)
+            else:
+                _write(cache[target], matrices, history, stop + shift, p)
             first = stop
 
     z = _columns(projected, p.z_start, p.value_stride, value_run, p)
@@ -114,36 +132,62 @@ def _columns(x: Tensor, start: int, stride: int, size: int, p: LinearAttentionPa
     return x[:, start:].unfold(1, size, stride)[:, : p.num_key_heads].flatten(1)
 
 
-def read_state(page: Tensor, p: LinearAttentionParams) -> tuple[Tensor, Tensor]:
+def read_state(page: Tensor, position: int, p: LinearAttentionParams) -> tuple[Tensor, Tensor]:
     """The matrices [heads, key size, value size], and the last inputs [conv size - 1, channels]."""
-    heads = page[: p.state_size].view(p.num_heads, -1)
-    matrices, q, k, v = _views(heads, p)
-    for index in range(int(heads[0, p.counts_start])):  # Only the Triton kernels leave any pending.
-        pending = heads[:, p.pending_start + index * p.pending_size :][:, : p.pending_size]
-        decay = heads[:, p.decays_start + index, None, None]
-        matrices = (
-            decay * matrices + pending[:, : p.key_size, None] * pending[:, None, p.key_size :]
-        )
-    parts = q[:, :, 0], k[:, :, 0], v
-    return matrices, torch.cat([part.flatten(1) for part in parts], dim=1)
+    heads = _heads(page if position else page.new_zeros(p.state_size), p)
+    num_accepted = position - int(heads[0, p.lengths_start]) if p.max_drafts else 0
+    matrices = _matrices(heads, p)
+    for index in range(int(heads[0, p.counts_start]) + num_accepted):
+        matrices = _pending(heads, index, p).apply(matrices)
+    q, k, v = _inputs(heads, num_accepted, p.conv_size - 1, p)
+    return matrices, torch.cat([part.flatten(1) for part in (q[:, :, 0], k[:, :, 0], v)], dim=1)
 
 
-def _write(page: Tensor, matrices: Tensor, history: Tensor, p: LinearAttentionParams) -> None:
-    heads = page[: p.state_size].view(p.num_heads, -1)
-    heads[:, p.counts_start : p.decays_start] = 0
-    stored, *parts = _views(heads, p)
-    stored.copy_(matrices)
-    widths = [p.key_width, p.key_width, p.value_width]
-    for part, inputs in zip(parts, history.split(widths, dim=1), strict=True):
-        part.copy_(inputs.unflatten(1, (p.num_key_heads, -1, part.shape[-1])))
+def _write(
+    page: Tensor, matrices: Tensor, history: Tensor, length: int, p: LinearAttentionParams
+) -> None:
+    heads = _heads(page, p)
+    heads[:, p.counts_start : p.lengths_start] = 0
+    heads[:, p.lengths_start : p.decays_start] = length
+    _matrices(heads, p).copy_(matrices)
+    _write_inputs(heads, 0, history, p)
 
 
-def _views(heads: Tensor, p: LinearAttentionParams) -> tuple[Tensor, ...]:
-    """The matrices, then the inputs of q, k and v: [conv size - 1, key heads, group, size] each."""
-    matrices = heads[:, : p.matrix_size].unflatten(1, (p.key_size, p.value_size))
-    history = heads[:, p.matrix_size : p.counts_start]
-    history = history.view(p.num_key_heads, p.group, -1, p.head_channels)
-    return matrices, *history.movedim(2, 0).split([p.key_size, p.key_size, p.value_size], dim=-1)
+def _note_draft(
+    page: Tensor, update: _Update, inputs: Tensor, position: int, p: LinearAttentionParams
+) -> None:
+    heads = _heads(page, p)
+    index = position - int(heads[0, p.lengths_start])
+    for stored, part in zip(_pending(heads, index, p), update, strict=True):
+        stored.copy_(part)
+    _write_inputs(heads, p.conv_size - 1 + index, inputs, p)
+
+
+def _write_inputs(heads: Tensor, first: int, inputs: Tensor, p: LinearAttentionParams) -> None:
+    parts = inputs.split([p.key_width, p.key_width, p.value_width], dim=1)
+    for stored, part in zip(_inputs(heads, first, len(inputs), p), parts, strict=True):
+        stored.copy_(part.unflatten(1, (p.num_key_heads, -1, stored.shape[-1])))
+
+
+def _heads(page: Tensor, p: LinearAttentionParams) -> Tensor:
+    return page[: p.state_size].view(p.num_heads, -1)
+
+
+def _matrices(heads: Tensor, p: LinearAttentionParams) -> Tensor:
+    return heads[:, : p.matrix_size].unflatten(1, (p.key_size, p.value_size))
+
+
+def _pending(heads: Tensor, index: int, p: LinearAttentionParams) -> _Update:
+    record = heads[:, None].narrow(2, p.pending_start + index * p.pending_size, p.pending_size)
+    decay = heads[:, p.decays_start + index, None, None]
+    return _Update(decay, *record.split([p.key_size, p.value_size], dim=2))
+
+
+def _inputs(heads: Tensor, first: int, count: int, p: LinearAttentionParams) -> tuple[Tensor, ...]:
+    """The convolution's, of q, k and v: [count, key heads, group, size] each."""
+    stored = heads[:, p.matrix_size : p.counts_start]
+    stored = stored.view(p.num_key_heads, p.group, -1, p.head_channels).narrow(2, first, count)
+    return tuple(stored.movedim(2, 0).split([p.key_size, p.key_size, p.value_size], dim=-1))
 
 
 def _convolve(
@@ -173,8 +217,8 @@ def _chunk(
     log_decay: Tensor,
     matrices: Tensor,
     p: LinearAttentionParams,
-) -> tuple[Tensor, Tensor]:
-    """The chunked form of the recurrence. Returns the outputs and the matrices after them."""
+) -> tuple[Tensor, _Update]:
+    """The chunked form of the recurrence."""
     # Summed in float64, since a small difference of two large sums is what counts.
     total = log_decay.double().cumsum(1)[:, :, None]
     decay = (total - total.mT).float().clamp(max=0).exp().tril()  # From token j to token i.
@@ -185,7 +229,7 @@ def _chunk(
         system = beta * decay * (k @ k.mT)
         updates = torch.linalg.solve_triangular(system, updates, upper=False, unitriangular=True)
     output = torch.baddbmm(from_start * (q @ matrices), decay * (q @ k.mT), updates)
-    return output, (from_start[:, -1:] * matrices).baddbmm_(k.mT * decay[:, -1:], updates)
+    return output, _Update(from_start[:, -1:], k * decay[:, -1:].mT, updates)
 
 
 def _gated_norm(x: Tensor, z: Tensor, weight: Tensor, p: LinearAttentionParams) -> Tensor:

@@ -11,7 +11,6 @@ from itertools import takewhile
 
 import numpy as np
 
-from exserve.engine.kv_cache.recurrent_state import FROM_ROW_BEFORE
 from exserve.engine.kv_cache.swapping import Swapper
 from exserve.engine.processors import pack_mask
 from exserve.engine.runners.base import RunnerOutput, SamplerOutput
@@ -99,7 +98,7 @@ class FakeRunner:
         self._cache = [{} for _ in range(limits.num_pages + limits.num_host_pages)]
         self._side_streams = [FakeStream(self._cache, 3) for _ in range(2)]
         self._swapper = Swapper(limits, MainStream(self._cache, math.inf), *self._side_streams)
-        self._drawn_ids, self._nums_accepted, self._last_targets = [], [], {}
+        self._drawn_ids, self._nums_accepted = [], []
         self.adapters, self._slots = set(), [0] * limits.max_loras
 
     def forward(self, scheduled):
@@ -145,16 +144,9 @@ class FakeRunner:
         if len(scheduled.rows) > 1 and self._rng.random() < self.failure_rate:
             raise MemoryError("the batch was too large")
 
-    def _placed(self, row):
-        count = self._nums_accepted[row.unverified.run]
-        tables = [
-            (states[count], states[count], *table[2:]) if states and table[0] >= 0 else table
-            for table, states in zip(row.page_tables, row.unverified.states, strict=True)
-        ]
-        return row._replace(start=row.start + count, page_tables=tables)
-
     def _compute(self, row):
-        row = self._placed(row) if row.unverified else row
+        if row.unverified:
+            row = row._replace(start=row.start + self._nums_accepted[row.unverified.run])
         token_ids = list(row.token_ids)
         for offset, vectors in row.embeddings:
             token_ids[offset : offset + len(vectors)] = map(int, vectors[:, 0])
@@ -163,7 +155,7 @@ class FakeRunner:
         first, *others = (
             self._attend(row, token_ids, table, group, index)
             if group.spec.is_per_token
-            else self._recur(row, token_ids, table, index)
+            else self._recur(row, token_ids, table, group, index)
             for index, (group, table) in enumerate(
                 zip(self.limits.cache_groups, row.page_tables, strict=True)
             )
@@ -189,20 +181,22 @@ class FakeRunner:
             )
         return entries
 
-    def _recur(self, row, token_ids, table, index):
-        source, target, snapshot, snapshot_offset = table
-        if source == FROM_ROW_BEFORE:
-            source = self._last_targets[index]
-        owner, state = self._cache[source][0] if row.start else ((index, 0), 0)
-        assert owner == (index, row.start), "the state is of another position"
-        entries = []
+    def _recur(self, row, token_ids, table, group, index):
+        """A page holds a state, and then those after its drafts."""
+        page, is_draft, snapshot, snapshot_offset = table
+        owner, states = self._cache[page][0] if row.start else ((index, 0), (0,))
+        num_drafts = row.start - owner[1]
+        assert owner[0] == index, "the page holds something else"
+        assert 0 <= num_drafts < len(states), "the state is of another position"
+        entries, state = [], states[num_drafts]
         for position, token_id in enumerate(token_ids, row.start + 1):
             entries.append(absorb(state, token_id))
             state = absorb(state, entries[-1])
             if len(entries) == snapshot_offset:
-                self._write(snapshot, 0, ((index, position), state), row)
-        self._write(target, 0, ((index, row.end), state), row)
-        self._last_targets[index] = target
+                self._write(snapshot, 0, ((index, position), (state,)), row)
+        assert not is_draft or num_drafts + 1 == len(states) <= group.spec.max_drafts
+        entry = (owner, (*states, state)) if is_draft else ((index, row.end), (state,))
+        self._write(page, 0, entry, row)
         return entries
 
     def _write(self, page, offset, entry, row):

@@ -108,17 +108,17 @@ def test_tokens_take_the_samples_that_they_stand_for(device):
 @pytest.mark.parametrize("nums_accepted", [(0, 0), (1, 0), (3, 1)])
 def test_the_device_moves_rows_on_by_the_accepted_drafts(nums_accepted, device):
     """They end up as those of a host that had waited, and the rows between them stay."""
-    groups, states = [KernelPages(4, 2, 1, 3), None], [(20, 21, 22, 23), (30, 31)]
+    groups = [KernelPages(4, 2, 1, 3), None]
 
     def fields(counts, are_known):
         rows = []
-        for run, (taken, pages, start) in enumerate(zip(counts, states, (6, 15), strict=True)):
-            unverified = None if are_known else UnverifiedDrafts(run, len(pages) - 1, ((), pages))
-            for i, entries in enumerate([(pages[taken], pages[taken], 0, 0), (-1, 40 + run, 0, 0)]):
-                tables = (5 + run, 2 + run, 8 + run), entries
+        for run, (taken, num_drafts, start) in enumerate(zip(counts, (3, 1), (6, 15), strict=True)):
+            unverified = None if are_known else UnverifiedDrafts(run, num_drafts)
+            for i in range(2):
+                tables = (5 + run, 2 + run, 8 + run), (20 + run, i, 0, 0)
                 rows.append(ScheduledRequest(run, start + taken + i, [1], tables))
                 rows[-1] = rows[-1]._replace(unverified=unverified)
-        rows.insert(2, ScheduledRequest(2, 3, [1], ((1,), (50, 50, 0, 0))))
+        rows.insert(2, ScheduledRequest(2, 3, [1], ((1,), (50, 0, 0, 0))))
         inputs = new_inputs(groups, 24, device)
         inputs.nums_accepted[:2] = torch.tensor(nums_accepted)
         return [
@@ -134,7 +134,7 @@ def test_rows_move_on_in_the_rope_positions_of_a_step_with_an_image(device):
     """The third row is an image's last token, which keeps its own."""
     image = {"embeddings": ((0, np.zeros((1, 4))),), "rope_positions": np.array([[4, 2]], np.int32)}
     rows = [
-        ScheduledRequest(0, 6, [1], ((0,),), unverified=UnverifiedDrafts(1, 3, ((),))),
+        ScheduledRequest(0, 6, [1], ((0,),), unverified=UnverifiedDrafts(1, 3)),
         ScheduledRequest(1, 9, [1], ((1,),), rope_shift=-2),
         ScheduledRequest(2, 5, [0], ((2,),), **image),
     ]

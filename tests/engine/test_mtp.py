@@ -251,18 +251,16 @@ def test_padding_for_a_cuda_graph_touches_no_state(saved):
     inputs = InputBatch(runner.limits, runner.model.cache_layout.kernel_pages, torch.device("cpu"))
 
     def row(page, start, count):
-        tables = (
-            (page,) if each.spec.is_per_token else (page, page, page + 4, 1) for each in groups
-        )
+        tables = ((page,) if each.spec.is_per_token else (page, 0, page + 4, 1) for each in groups)
         return ScheduledRequest(0, start, [0] * count, tuple(tables))
 
     groups, (pages, group) = runner.limits.groups, runner.cache[STATE_LAYER]
     inputs.write([row(page, 0, 1) for page in range(4)])
     batch = inputs.write([row(0, 5, 1), row(1, 0, 3)], BatchShape(8, 4, 4, 4)).groups[group]
-    states = torch.arange(100.0, 100 + len(pages))[:, None].repeat(1, 2)
+    states = torch.arange(100.0, 100 + len(pages))[:, None, None].repeat(1, 1, 2)
     previous = shift_states(torch.arange(1.0, 9)[:, None].repeat(1, 2), batch, states)
     assert previous[:4, 0].tolist() == [100, 0, 2, 3]
-    assert states[:9, 0].tolist() == [1, 4, 102, 103, 1, 2, 106, 107, 108]
+    assert states[:9, 0, 0].tolist() == [1, 4, 102, 103, 1, 2, 106, 107, 108]
 
 
 def test_an_adapter_s_output_is_as_without_the_head(saved, tmp_path):

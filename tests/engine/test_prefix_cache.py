@@ -19,10 +19,10 @@ from exserve.engine.speculation.speculator import Speculator
 from exserve.engine.types import EngineCoreRequest
 from exserve.kernels.backend import Backend
 from tests.engine.driving import run
-from tests.engine.fakes import VOCAB_SIZE, FakeRunner, Oracle, expected_output
+from tests.engine.fakes import VOCAB_SIZE, DeviceOracle, FakeRunner, Oracle, expected_output
 
 END = 0
-FULL, STATE = FullAttentionSpec(1, 1), RecurrentStateSpec(1)
+FULL, STATE = FullAttentionSpec(1, 1), RecurrentStateSpec(1, max_drafts=4)
 KINDS = {
     "full": [FULL],
     "window": [SlidingWindowSpec(1, 1, 20), FULL],
@@ -97,24 +97,25 @@ def test_a_long_prompt_has_states_at_intervals():
 
 @with_each_kind
 @pytest.mark.parametrize("overlaps", [True, False])
-@pytest.mark.parametrize("speculates", [True, False])
+@pytest.mark.parametrize("drafter", [None, "host", "device"])
 @pytest.mark.parametrize("keeps_reply", [True, False])
-def test_a_chat_recomputes_at_most_its_last_turn(kind, overlaps, speculates, keeps_reply):
+def test_a_chat_recomputes_at_most_its_last_turn(kind, overlaps, drafter, keeps_reply):
     opening, history, requests = (1, 2, 3), (*text(60, 0), END), []
     for turn in range(4):
         requests.append(chat(turn, (*history, *opening)))
         reply = tuple(expected_output(requests[-1])[0])
         kept = (*opening, *reply) if keeps_reply else (1, 2, 4, *reply[10:])
         history = (*history, *kept, *text(9, turn), END)
-    speculator = Speculator(Oracle(requests, 0.2, random.Random(0)), None, 8, float)
-    core = core_on(runner_of(kind, overlaps), speculator if speculates else None)
+    runner, guesses = runner_of(kind, overlaps), (requests, 0.2, random.Random(0))
+    oracle = DeviceOracle(runner, *guesses) if drafter == "device" else Oracle(*guesses)
+    core = core_on(runner, drafter and Speculator(oracle, None, 8, float))
     least = 0
     for request in requests:
         (result,) = run(core, request)
         assert result.token_ids == expected_output(request)[0]
         assert result.start.num_cached_tokens >= least
         least = len(request.prompt_ids) + (len(result.token_ids) - 1 if keeps_reply else -3)
-    assert (core.stats.num_accepted > 0) == speculates
+    assert (core.stats.num_accepted > 0) == bool(drafter)
 
 
 class ModellessRunner(FakeRunner):

@@ -40,14 +40,14 @@ def random_limits(rng, kinds):
     specs = {
         "full": FullAttentionSpec(1, 1),
         "window": SlidingWindowSpec(1, 1, rng.choice([2, 3, 8])),
-        "state": RecurrentStateSpec(1),
+        "state": RecurrentStateSpec(1, max_drafts=rng.choice([3, 4, 4])),
     }
     groups = tuple(CacheGroup(specs[kind], page_size * rng.choice([1, 2])) for kind in kinds)
     least = pages_for_sequence(groups, 24, chunk_size)
-    for_drafts = kinds.count("state") * rng.choice([0, 12, 40])
+    for_snapshots = kinds.count("state") * rng.choice([0, 12, 40])
     return EngineLimits(
         page_size=page_size,
-        num_pages=int(least * rng.choice([1, 1.35, 2, 8])) + for_drafts,
+        num_pages=int(least * rng.choice([1, 1.35, 2, 8])) + for_snapshots,
         context_len=24,
         max_batch_size=rng.randint(1, 8),
         chunk_size=chunk_size,
@@ -103,7 +103,6 @@ def run_random_traffic(seed, kinds, has_head=False):
     requests = [random_request(rng, request_id) for request_id in range(20)]
     if adapters:
         requests = [replace(each, adapter=rng.choice([0, *adapters])) for each in requests]
-    # A state's drafts need spare pages, so more runs must try for as many to happen.
     odds, error_rate = (1, 0.35) if "state" in kinds else (0.5, 0.25)
     oracle = Oracle(requests, error_rate, rng)
     if has_head:

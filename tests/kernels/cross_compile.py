@@ -147,7 +147,7 @@ def launch_row_kernels(ops):
     ops.add_lora(row, row.half(), stack, order[:1])
     ops.soft_cap(row[None], 30.0)
     ops.rms_norm_pair(row.half(), row, (RMSNorm(row[0], 1e-6),) * 2, torch.float16)
-    ops.shift_states(row.half(), state_batch([Row(1, 1, 0, 0)]), row)
+    ops.shift_states(row.half(), state_batch([Row(1, 1, 0)]), row[None])
     ops.sample(torch.zeros(1, 128256), torch.zeros(1, 4), torch.zeros(1, dtype=torch.int64))
     ops.apply_masks(halves(1, 128256), order[:1].long(), torch.zeros(1, 16032, dtype=torch.uint8))
 
@@ -176,8 +176,8 @@ def launch_attention(ops):
     queries = ops.rope_and_cache_latent(*inputs, cos_sin_cache, cache, batch, True)
     ops.attend_latent(queries, cache, batch, AttentionParams(0.1), 512)
 
-    rows = state_batch([Row(1, 1, 0, 0), Row(0, 15, 1, 1)])
-    for layer in QWEN3_5, NEMOTRON:
+    rows = state_batch([Row(1, 1, 0), Row(0, 15, 1)])
+    for layer in replace(QWEN3_5, max_drafts=15), NEMOTRON:
         x, states = (
             torch.zeros(1, 16, layer.projected_width).half(),
             torch.zeros(2, layer.state_size),

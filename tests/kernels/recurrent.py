@@ -16,16 +16,21 @@ NEMOTRON = LinearAttentionParams("mamba2", 8, 64, 128, 64, 4, 1e-5)
 class Row(NamedTuple):
     start: int
     count: int
-    source: int
-    target: int
+    page: int
+    is_draft: bool = False
     snapshot: int = 0
     offset: int = 0
+
+
+def with_drafts(start, page, num_drafts, **snapshot):
+    drafts = (Row(start + 1 + index, 1, page, True) for index in range(num_drafts))
+    return [Row(start, 1, page, **snapshot), *drafts]
 
 
 def state_batch(rows, device="cpu", num_padding=0):
     """Padding rows look like draft tokens with a snapshot, as a stale table could make them."""
     counts = [row.count for row in rows]
-    rows = [*rows, *[Row(0, 0, -1, 0, 0, 1)] * num_padding]
+    rows = [*rows, *[Row(0, 0, 0, True, 0, 1)] * num_padding]
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=device)

@@ -20,7 +20,7 @@ from exserve.kernels.moe.routing import Routing
 from exserve.kernels.scaled import ScaledMatrix
 from tests.kernels.batches import noise
 from tests.kernels.matrices import MIXES, packed
-from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch
+from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch, with_drafts
 from tests.support.devices import HAS_GPU, relative_error
 from tests.support.exl3 import random_stored
 from tests.support.gptq_packer import pack_gptq
@@ -130,6 +130,7 @@ def test_an_adapter_in_any_slot(device):
 @pytest.mark.parametrize("params", LAYERS, ids=lambda each: each.kind)
 def test_a_recurrent_layer_under_any_chunking(params, device):
     dtype = torch.float16 if HAS_GPU or params.is_delta_rule else torch.float32
+    params = replace(params, max_drafts=2)
     weights, width = random_weights(params, device), params.projected_width + params.gates_width
     inputs = noise(1, 9, width, device=device, dtype=dtype)
     cache = torch.full((6, params.state_size), torch.nan, device=device)
@@ -146,12 +147,12 @@ def test_a_recurrent_layer_under_any_chunking(params, device):
         )
         return output[: len(output) - num_padding]
 
-    expected = step(Row(0, 9, 0, 0), backend=Backend())
-    whole = step(Row(0, 9, 0, 0, snapshot=1, offset=4))
+    expected = step(Row(0, 9, 0), backend=Backend())
+    whole = step(Row(0, 9, 0, snapshot=1, offset=4))
     assert relative_error(whole, expected) < 1e-2
-    assert torch.equal(step(Row(0, 1, 2, 2)), whole[:1])
+    assert torch.equal(step(Row(0, 1, 2)), whole[:1])
     # A decode with two draft tokens, beside a row that starts from the snapshot.
-    rows = Row(1, 1, 2, 2), Row(2, 1, -1, 3), Row(3, 1, -1, 4), Row(4, 3, 1, 5)
+    rows = *with_drafts(1, 2, 2), Row(4, 3, 1)
     assert torch.equal(step(*rows, num_padding=2), whole[1:7])
-    assert torch.equal(step(Row(7, 1, 5, 5), Row(3, 2, 3, 3)), whole[[7, 3, 4]])
-    assert torch.equal(step(Row(8, 1, 5, 5)), whole[8:])
+    assert torch.equal(step(Row(7, 1, 1), Row(3, 2, 2)), whole[[7, 3, 4]])
+    assert torch.equal(step(Row(8, 1, 1)), whole[8:])

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from exserve.kernels.linear_attention import fused, reference
 from exserve.kernels.linear_attention.params import GateProjection, LinearAttentionParams
 from tests.kernels.batches import noise
-from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch
+from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch, with_drafts
 from tests.support.devices import HAS_GPU, needs_gpu, relative_error
 
 # The interpreter has no bf16, and is too slow for real sizes.
@@ -29,19 +29,13 @@ if not HAS_GPU:
         "nemotron": (replace(SMALL, kind="mamba2"), torch.float32),
     }
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
-NUM_PAGES = 14
+NUM_PAGES, USED = 14, 8
 
-DECODES = [
-    Row(9, 1, 1, 2, snapshot=3, offset=1),
-    Row(10, 1, -1, 1),
-    Row(11, 1, -1, 4, snapshot=5, offset=1),
-    Row(0, 1, 13, 13),
-    Row(70, 1, 6, 6),
-]
+DECODES = [*with_drafts(USED, 1, 2, snapshot=3, offset=1), Row(0, 1, 13), Row(USED, 1, 6)]
 PREFILLS = [
-    Row(0, 135, 12, 12, snapshot=7, offset=66),
-    Row(5, 2, 8, 8, snapshot=9, offset=1),
-    Row(7, 64, 10, 11),
+    Row(0, 135, 12, snapshot=7, offset=66),
+    Row(USED, 2, 8, snapshot=9, offset=1),
+    Row(USED, 64, 10),
 ]
 
 # Outputs of padding tokens are never written, and the interpreter computes on whatever is there.
@@ -58,8 +52,8 @@ def tolerance(params, dtype):
 def _used_pages(params, device):
     """Earlier sequences' states, with a gap after each. The last two pages hold NaN."""
     pages = torch.full((NUM_PAGES, params.state_size + 16), 7.0, device=device)
-    batch = state_batch([Row(0, 8, page, page) for page in range(NUM_PAGES)], device)
-    projected = noise(1, 8 * NUM_PAGES, params.projected_width, device=device, seed=2)
+    batch = state_batch([Row(0, USED, page) for page in range(NUM_PAGES)], device)
+    projected = noise(1, USED * NUM_PAGES, params.projected_width, device=device, seed=2)
     weights = random_weights(params, device)
     reference.linear_attention(
         projected, projected, weights, pages, batch, params, None, pages.dtype
@@ -72,12 +66,19 @@ def stale_cache(params, device):
     return _used_pages(params, device).clone()
 
 
-def state_error(actual, expected, params):
-    pairs = zip(*(reference.read_state(page, params) for page in (actual, expected)), strict=True)
-    return sum(relative_error(*pair) for pair in pairs)
+def state_error(actual, expected, position, params):
+    states = (reference.read_state(page, position, params) for page in (actual, expected))
+    return sum(relative_error(*pair) for pair in zip(*states, strict=True))
+
+
+def written_states(rows):
+    """Each one's page and position."""
+    snapshots = [(row.snapshot, row.start + row.offset) for row in rows if row.offset]
+    return [(row.page, row.start + row.count) for row in rows] + snapshots
 
 
 def check(params, dtype, rows, device, num_splits=1, fuses_gates=False, has_order=False):
+    params = replace(params, max_drafts=sum(row.is_draft for row in rows))
     batch, weights = state_batch(rows, device, num_padding=2), random_weights(params, device)
     num_tokens, width = len(batch.positions), params.projected_width + params.gates_width
     parts_dtype = torch.float32 if num_splits > 1 else dtype
@@ -102,10 +103,11 @@ def check(params, dtype, rows, device, num_splits=1, fuses_gates=False, has_orde
     assert output.dtype == dtype
     assert max(map(relative_error, output, expected)) < 2 * tolerance(params, dtype)
     assert not output.isnan().any()
-    written = {row.target for row in rows} | {row.snapshot for row in rows if row.offset}
+    for page, position in (written := written_states(rows)):
+        error = state_error(cache[page], expected_cache[page], position, params)
+        assert error < tolerance(params, dtype)
     for page, (actual, wanted) in enumerate(zip(cache, expected_cache, strict=True)):
-        size = params.state_size if page in written else 0
-        assert not size or state_error(actual, wanted, params) < tolerance(params, dtype)
+        size = params.state_size if page in dict(written) else 0
         torch.testing.assert_close(actual[size:], wanted[size:], atol=0, rtol=0, equal_nan=True)
 
 
@@ -124,32 +126,51 @@ def test_outputs_come_in_the_order_asked_for(params, dtype, device):
     check(params, dtype, DECODES[-1:], device, num_splits=2, has_order=True)
 
 
-@each_layer
-def test_pending_updates_reach_whatever_reads_the_state_next(params, dtype, device):
+def check_steps(params, dtype, steps, device, fuses_gates=False):
+    """All of one sequence, in page 1. Returns that page."""
     weights, caches = random_weights(params, device), [stale_cache(params, device) for _ in "ab"]
-    steps = [[Row(8 + step, 1, 1, 1)] for step in range(params.max_pending + 3)]
-    steps += [[Row(14, 1, 1, 2)], [Row(14, 2, 1, 1)], [Row(16, 1, 1, 1)]]
+    gate_weight = noise(params.gates_width, 100, device=device, dtype=dtype, seed=4) / 10
     for seed, rows in enumerate(steps):
         batch, width = state_batch(rows, device), params.projected_width + params.gates_width
         projected = noise(1, len(batch.positions), width, device=device, dtype=dtype, seed=seed)
         gates = projected[..., params.projected_width :]
+        if fuses_gates:
+            gates = GateProjection(projected[0, :, :100], gate_weight)
         output, expected = (
             module.linear_attention(projected, gates, weights, cache, batch, params, None, dtype)
             for module, cache in zip((fused, reference), caches, strict=True)
         )
         assert relative_error(output, expected) < tolerance(params, dtype)
-        assert state_error(caches[0][1], caches[1][1], params) < tolerance(params, dtype)
-    assert caches[0][1, params.counts_start] == 1
+        for page, position in written_states(rows):
+            error = state_error(caches[0][page], caches[1][page], position, params)
+            assert error < tolerance(params, dtype)
+    return caches[0][1]
+
+
+@each_layer
+def test_pending_updates_reach_whatever_reads_the_state_next(params, dtype, device):
+    steps = [[Row(USED + step, 1, 1)] for step in range(params.max_pending + 3)]
+    steps += [[Row(14, 2, 1)], [Row(16, 1, 1)]]
+    assert check_steps(params, dtype, steps, device)[params.counts_start] == 1
+
+
+@each_layer
+def test_accepted_drafts_reach_whatever_reads_the_state_next(params, dtype, device):
+    """Some, all and none are accepted, before more drafts, plain decodes and a prefill."""
+    steps = [[Row(8, 1, 1)], with_drafts(9, 1, 5), with_drafts(14, 1, 2), [Row(17, 1, 1)]]
+    steps += [with_drafts(18, 1, 1), [Row(19, 1, 1)], with_drafts(20, 1, 5)]
+    steps += [[Row(25, 2, 1, snapshot=2, offset=1)], [Row(27, 1, 1)]]
+    check_steps(replace(params, max_drafts=5), dtype, steps, device, params.is_delta_rule)
 
 
 def test_a_snapshot_at_the_end_of_a_prefill(device):
-    check(*LAYERS["qwen3_5"], [Row(3, 6, 1, 1, snapshot=2, offset=6)], device, num_splits=2)
+    check(*LAYERS["qwen3_5"], [Row(USED, 6, 1, snapshot=2, offset=6)], device, num_splits=2)
 
 
 def test_a_run_of_one_token_stays_accurate(device):
     """Equal keys, full updates and no decay make the chunk's triangular system its hardest."""
     params, dtype = LAYERS["qwen3_5"]
-    batch, weights = state_batch([Row(0, 130, 0, 0)], device), random_weights(params, device)
+    batch, weights = state_batch([Row(0, 130, 0)], device), random_weights(params, device)
     projected = noise(1, 1, params.projected_width, device=device).repeat(1, 130, 1)
     gates = torch.full((1, 130, params.gates_width), 6.0, device=device, dtype=dtype)
     gates[..., params.dt_start :] = -10
@@ -164,7 +185,7 @@ def test_a_run_of_one_token_stays_accurate(device):
 @needs_gpu
 @each_layer
 def test_a_graph_replays_another_batch(params, dtype):
-    rows = DECODES + PREFILLS
+    rows, params = DECODES + PREFILLS, replace(params, max_drafts=2)
     batch, weights = state_batch(rows, "cuda", num_padding=2), random_weights(params, "cuda")
     width = params.projected_width + params.gates_width
     projected = noise(1, len(batch.positions), width, device="cuda", dtype=dtype)
@@ -177,7 +198,7 @@ def test_a_graph_replays_another_batch(params, dtype):
     run(fused, cache)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         output = run(fused, cache)
-    others = [Row(4, 1, 1, 1), Row(20, 150, 2, 3, snapshot=4, offset=3)]
+    others = [Row(USED + 2, 1, 1), Row(USED, 150, 2, snapshot=4, offset=3)]
     other = state_batch(others, "cuda", num_padding=len(rows))
     for name in "cu_seqlens_q", "seq_lens", "page_table":
         getattr(batch, name).copy_(getattr(other, name))
@@ -185,5 +206,10 @@ def test_a_graph_replays_another_batch(params, dtype):
     graph.replay()
     expected = run(reference, expected_cache)
     assert relative_error(output[:151], expected[:151]) < tolerance(params, dtype)
-    for actual, wanted in zip(cache[:-2], expected_cache[:-2], strict=True):
-        assert state_error(actual, wanted, params) < tolerance(params, dtype)
+    for page, position in (written := written_states(others)):
+        error = state_error(cache[page], expected_cache[page], position, params)
+        assert error < tolerance(params, dtype)
+    others = [page for page in range(NUM_PAGES) if page not in dict(written)]
+    torch.testing.assert_close(
+        cache[others], expected_cache[others], atol=0, rtol=0, equal_nan=True
+    )

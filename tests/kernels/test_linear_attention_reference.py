@@ -1,6 +1,7 @@
 """The torch reference of linear attention, against transformers' own mixers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 
 from exserve.kernels.linear_attention.params import LinearAttentionParams
 from exserve.kernels.linear_attention.reference import LinearAttentionWeights, linear_attention
-from tests.kernels.recurrent import Row, state_batch
+from tests.kernels.recurrent import Row, state_batch, with_drafts
 
 HIDDEN, LENGTH = 24, 150
 DELTA_NET = {
@@ -47,6 +48,7 @@ class Mixer:
 
     def __init__(self, module, params, projections):
         torch.manual_seed(0)
+        params = replace(params, max_drafts=15)
         for parameter in module.eval().requires_grad_(False).parameters():
             parameter.normal_(std=0.4)
         module.dt_bias.copy_(torch.linspace(-5, 1, params.num_heads))
@@ -75,25 +77,25 @@ def mixer(request):
 
 
 def test_any_cutting_into_rows_gives_transformers_outputs(mixer):
-    mixer.check(Row(0, LENGTH, 1, 1))
+    mixer.check(Row(0, LENGTH, 1))
     for seed in range(4):
-        rng, start, page = random.Random(seed), 0, 1
+        rng, start = random.Random(seed), 0
         while start < LENGTH:
             count = min(rng.choice([1, 1, 2, 3, 17, 70]), LENGTH - start)
-            target = rng.choice([1, 2])
-            mixer.check(Row(start, count, page, target))
-            start, page = start + count, target
+            mixer.check(Row(start, count, 1))
+            start += count
 
 
 @pytest.mark.parametrize("offset", [1, 2, 64, 69, 80])
 def test_a_snapshot_and_its_row_both_carry_on(mixer, offset):
-    mixer.check(Row(0, 10, 1, 1))
-    mixer.check(Row(10, 80, 1, 1, snapshot=2, offset=offset))
-    mixer.check(Row(90, 1, 1, 1, snapshot=4, offset=1), Row(10 + offset, 5, 2, 3))
-    mixer.check(Row(91, 5, 4, 4), Row(10 + offset, 5, 2, 2))
+    mixer.check(Row(0, 10, 1))
+    mixer.check(Row(10, 80, 1, snapshot=2, offset=offset))
+    mixer.check(Row(90, 1, 1, snapshot=4, offset=1), Row(10 + offset, 5, 2))
+    mixer.check(Row(91, 5, 4), Row(91, 5, 1))
 
 
 def test_a_sequence_carries_on_from_any_draft_token(mixer):
-    mixer.check(Row(0, 10, 1, 1))
-    mixer.check(Row(10, 1, 1, 1), *(Row(10 + index, 1, -1, 1 + index) for index in range(1, 16)))
-    mixer.check(*(Row(11 + index, 3, 1 + index, 1 + index) for index in range(16)))
+    mixer.check(Row(0, 10, 1))
+    mixer.check(*with_drafts(10, 1, 15))
+    mixer.cache[2:17] = mixer.cache[1]
+    mixer.check(*(Row(11 + index, 3, 1 + index) for index in range(16)))

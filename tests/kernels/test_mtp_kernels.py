@@ -25,12 +25,12 @@ from tests.support.gptq_packer import quantize_folder
 
 def test_hidden_states_are_shifted_as_in_the_reference(device):
     """Two drafts' rows, a new prompt with a snapshot, a later chunk, and padding."""
-    table = [[1, 1, 0, 0], [-1, 2, 0, 0], [-1, 3, 0, 0], [4, 4, 5, 2], [6, 6, 7, 2], [1, 1, 1, 1]]
+    table = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 0, 0], [4, 0, 5, 2], [6, 0, 7, 2], [1, 0, 1, 1]]
     fields = [0, 1, 2, 3, 6, 8, 8], [9, 10, 11, 3, 7, 0], table
     fields = (torch.tensor(each, dtype=torch.int32, device=device) for each in fields)
     batch, generator = AttentionMetadata(None, None, *fields, 3, 2, 3, 11), torch.manual_seed(0)
     hidden = torch.randn(10, 1100, generator=generator).to(device, torch.float16)
-    pages = torch.randn(9, 1200, generator=generator).to(device)
+    pages = torch.randn(9, 5, 1100, generator=generator).to(device)[:, :4]
     wanted_pages = pages.clone()
     wanted = reference.shift_states(hidden, batch, wanted_pages)
     assert torch.equal(triton_backend().shift_states(hidden, batch, pages)[:8], wanted[:8])
