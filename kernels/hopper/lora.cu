@@ -75,8 +75,7 @@ INLINE void prefetch(const Stack& stack, const Matrix& matrix, int slot) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(stack.owners + rank));
         const u16* a = stack.a + rank * stack.num_inputs;
         const u16* b = stack.b + rank * stack.num_outputs + matrix.first_output;
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row % 2 ? b : a),
-                     "r"(2 * (row % 2 ? matrix.num_outputs : stack.num_inputs)));
+        prefetch_bulk(row % 2 ? b : a, 2 * (row % 2 ? matrix.num_outputs : stack.num_inputs));
     }
 }
 

@@ -132,6 +132,11 @@ INLINE void copy_bulk(u32 target, const void* source, u32 num_bytes, u32 barrier
         ::"r"(target), "l"(source), "r"(num_bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
+// The same, into the L2 cache.
+INLINE void prefetch_bulk(const void* source, u32 num_bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(num_bytes));
+}
+
 struct alignas(64) TensorMap {
     u64 words[16];
 };

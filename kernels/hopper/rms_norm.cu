@@ -5,7 +5,7 @@
 // of squares. If HAS_ORDER they send their columns too, since any block may want any of them.
 //
 // BLOCKS: in a cluster. WARPS: in a block. MOST_PARTS: of the delta.
-#include "ptx.cuh"
+#include "vectors.cuh"
 
 constexpr int THREADS = 32 * WARPS, CLUSTER_WARPS = BLOCKS * WARPS;
 
@@ -24,23 +24,6 @@ struct Shared {
     float sums[CLUSTER_WARPS];
     u64 has_all_blocks;
 };
-
-template <bool IS_FP32>
-INLINE float4 load(const char* numbers, u32 index) {
-    if constexpr (IS_FP32) return __ldcg(reinterpret_cast<const float4*>(numbers) + index);
-    const ushort4 bits = __ldcg(reinterpret_cast<const ushort4*>(numbers) + index);
-    return {to_float(bits.x), to_float(bits.y), to_float(bits.z), to_float(bits.w)};
-}
-
-INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-
-INLINE float sum_of_warp(float number) {
-#pragma unroll
-    for (int lanes = 16; lanes; lanes /= 2) number += __shfl_xor_sync(ALL_LANES, number, lanes);
-    return number;
-}
 
 // The new residual. All parts are loaded before any is added, so that the loads overlap.
 INLINE float4 add(const Arguments& a, u32 token, u32 place) {
@@ -77,7 +60,7 @@ rms_norm(const __grid_constant__ Arguments a) {
     pdl_wait();
 
     float4 x = is_input ? add(a, token, place) : float4{};
-    float sum = sum_of_warp(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w);
+    float sum = sum_of_warp(dot(x, x));
     if (lane < BLOCKS) send(sum, shared_address(shared.sums + place / 32), barrier, lane);
     x = x * weights;
 #pragma unroll
@@ -90,6 +73,5 @@ rms_norm(const __grid_constant__ Arguments a) {
     for (int warp = 0; warp < CLUSTER_WARPS; ++warp) sum += shared.sums[warp];
     const float scale = rsqrtf(__fdividef(sum, a.size) + a.eps), *row = &shared.row->x;
     if (HAS_ORDER) x = {row[sources.x], row[sources.y], row[sources.z], row[sources.w]};
-    const uint2 words = {to_pair(x.x * scale, x.y * scale), to_pair(x.z * scale, x.w * scale)};
-    if (is_output) a.normed[token * (a.width / 4) + place] = words;
+    if (is_output) a.normed[token * (a.width / 4) + place] = to_pairs(x * scale);
 }

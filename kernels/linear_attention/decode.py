@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from exserve.kernels.hopper import delta_net as hopper
 from exserve.kernels.linear_attention.common import (
     L2_EPS,
     NUM_COUNTS,
@@ -53,6 +54,10 @@ def decode(
         x, gate_weight = gates
         gates, num_inputs = x[None], x.shape[1]
     rows_ahead = PREFETCH_PROGRAMS // params.num_heads
+    if not takes_all_rows and hopper.takes(projected, gate_weight, weights, params, output):
+        layer = weights, cache, batch, params, output, applies_norm
+        hopper.decode(projected, gates, gate_weight, *layer, rows_ahead)
+        return
     keys, values = block_size(params.key_size), block_size(params.value_size)
     _recurrent[(params.num_heads, len(batch.seq_lens) if takes_all_rows else batch.num_decodes)](
         projected,
@@ -190,6 +195,8 @@ def _recurrent(
         old_update = _take(pending, place + P.key_size, values, is_value)
         matrix *= tl.load(state + P.decays_start + index)
         matrix = _add_outer(matrix, old_key, old_update)
+    stays_pending = has_state & (count == 1) & (num_pending < P.max_pending)
+    first_draft = tl.where(stays_pending, num_pending + 1, 0)
     projected += start * WIDTH + projected_columns(head, channels, P)
     is_channel = channels < P.head_channels + P.value_size
     pdl_wait()
@@ -234,14 +241,14 @@ def _recurrent(
         if index == count - 1:
             tl.debug_barrier()  # Every thread must have read what is overwritten.
             _store_history(state, history, length, P)
-            if has_state & (num_tokens == 1) & (num_pending < P.max_pending):
+            if stays_pending:
                 _store_update(state, num_pending, decay, k, update, P)
                 _store_count(state, num_pending + 1, P)
             else:
                 _store_matrix(state, matrix, P)
         elif P.max_drafts and index >= count:
             _store_inputs(state, P.conv_size - 1 + index - count, x, P)
-            _store_update(state, index - count, decay, k, update, P)
+            _store_update(state, first_draft + index - count, decay, k, update, P)
 
         q = _take(activated, 0, keys, is_key)
         mixed = tl.sum(q[:, None] * matrix, 0)

@@ -77,7 +77,7 @@ class LinearAttentionParams:
     #   without racing another;
     # - the count of pending updates and, with room for drafts, the sequence's length. Neither
     #   counts the drafts;
-    # - the decay of each pending update, which after a row with drafts are those of the drafts;
+    # - the decay of each pending update, and then of each draft's;
     # - each one's key and then its values.
 
     @property
@@ -102,7 +102,7 @@ class LinearAttentionParams:
 
     @property
     def max_updates(self) -> int:
-        return max(self.max_pending, self.max_drafts)
+        return self.max_pending + self.max_drafts
 
     @property
     def pending_start(self) -> int:

@@ -174,7 +174,7 @@ def _heads(page: Tensor, p: LinearAttentionParams) -> Tensor:
 
 
 def _matrices(heads: Tensor, p: LinearAttentionParams) -> Tensor:
-    return heads[:, : p.matrix_size].unflatten(1, (p.key_size, p.value_size))
+    return heads[:, : p.matrix_size].view(-1, p.key_size, p.value_size)
 
 
 def _pending(heads: Tensor, index: int, p: LinearAttentionParams) -> _Update:

@@ -1,5 +1,6 @@
-"""The Triton kernels of linear attention, against the torch reference."""
+"""The GPU kernels of linear attention, against the torch reference."""
 
+import re
 from dataclasses import replace
 from functools import lru_cache
 
@@ -8,17 +9,20 @@ import torch
 
 pytest.importorskip("triton")
 
+from exserve.kernels.hopper import delta_net
 from exserve.kernels.linear_attention import fused, reference
 from exserve.kernels.linear_attention.params import GateProjection, LinearAttentionParams
 from tests.kernels.batches import noise
 from tests.kernels.recurrent import NEMOTRON, QWEN3_5, Row, random_weights, state_batch, with_drafts
 from tests.support.devices import HAS_GPU, needs_gpu, relative_error
+from tests.support.nvrtc import compiler_report
 
 # The interpreter has no bf16, and is too slow for real sizes.
 SMALL = LinearAttentionParams("gated_delta_net", 2, 4, 24, 20, 4, 1e-6)
 LAYERS = {
     "qwen3_5": (QWEN3_5, torch.float16),
     "qwen3_next": (replace(QWEN3_5, num_heads=48, is_interleaved=True), torch.bfloat16),
+    "always-triton": (replace(QWEN3_5, conv_size=3), torch.float16),
     "nemotron": (NEMOTRON, torch.float16),
     "nemotron-9b": (replace(NEMOTRON, num_heads=128, value_size=80), torch.bfloat16),
 }
@@ -30,6 +34,7 @@ if not HAS_GPU:
     }
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 NUM_PAGES, USED = 14, 8
+HIDDEN = 1024 if HAS_GPU else 100
 
 DECODES = [*with_drafts(USED, 1, 2, snapshot=3, offset=1), Row(0, 1, 13), Row(USED, 1, 6)]
 PREFILLS = [
@@ -77,6 +82,10 @@ def written_states(rows):
     return [(row.page, row.start + row.count) for row in rows] + snapshots
 
 
+def gate_weight(params, dtype, device):
+    return noise(params.gates_width, HIDDEN, device=device, dtype=dtype, seed=4) / HIDDEN**0.5
+
+
 def check(params, dtype, rows, device, num_splits=1, fuses_gates=False, has_order=False):
     params = replace(params, max_drafts=sum(row.is_draft for row in rows))
     batch, weights = state_batch(rows, device, num_padding=2), random_weights(params, device)
@@ -85,9 +94,8 @@ def check(params, dtype, rows, device, num_splits=1, fuses_gates=False, has_orde
     projected = noise(num_splits, num_tokens, width, device=device, dtype=parts_dtype)
     gates, order = projected[..., params.projected_width :], None
     if fuses_gates:
-        x = noise(num_tokens, 100, device=device, dtype=dtype, seed=3)
-        weight = noise(params.gates_width, 100, device=device, dtype=dtype, seed=4) / 10
-        gates = GateProjection(x, weight)
+        x = noise(num_tokens, HIDDEN, device=device, dtype=dtype, seed=3)
+        gates = GateProjection(x, gate_weight(params, dtype, device))
     if has_order:
         order = (torch.arange(params.value_width + 16) * 7 % params.value_width).int().to(device)
 
@@ -129,13 +137,12 @@ def test_outputs_come_in_the_order_asked_for(params, dtype, device):
 def check_steps(params, dtype, steps, device, fuses_gates=False):
     """All of one sequence, in page 1. Returns that page."""
     weights, caches = random_weights(params, device), [stale_cache(params, device) for _ in "ab"]
-    gate_weight = noise(params.gates_width, 100, device=device, dtype=dtype, seed=4) / 10
     for seed, rows in enumerate(steps):
         batch, width = state_batch(rows, device), params.projected_width + params.gates_width
         projected = noise(1, len(batch.positions), width, device=device, dtype=dtype, seed=seed)
         gates = projected[..., params.projected_width :]
         if fuses_gates:
-            gates = GateProjection(projected[0, :, :100], gate_weight)
+            gates = GateProjection(projected[0, :, :HIDDEN], gate_weight(params, dtype, device))
         output, expected = (
             module.linear_attention(projected, gates, weights, cache, batch, params, None, dtype)
             for module, cache in zip((fused, reference), caches, strict=True)
@@ -213,3 +220,13 @@ def test_a_graph_replays_another_batch(params, dtype):
     torch.testing.assert_close(
         cache[others], expected_cache[others], atol=0, rtol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("max_drafts", [0, 3])
+@pytest.mark.parametrize(("num_gate_inputs", "dtype"), [(4096, torch.float32), (0, torch.bfloat16)])
+def test_the_cuda_kernel_compiles_without_spills(max_drafts, num_gate_inputs, dtype):
+    params = replace(QWEN3_5, max_drafts=max_drafts)
+    macros = delta_net.macros(params, num_gate_inputs, dtype, torch.bfloat16, torch.bfloat16)
+    report = compiler_report("delta_net", macros)
+    assert " 0 bytes spill stores" in report
+    assert not re.search(r"ignored|warning", report)
