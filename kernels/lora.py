@@ -30,7 +30,7 @@ _FEW_TOKENS, _RANKS, _INPUTS = 32, tl.constexpr(64), tl.constexpr(64)
 """A tile this small fits in the shared memory that the layer's GEMM leaves."""
 _LONG_TILES = 8
 """In a long step, a program of the expand keeps its weights for this many tiles of tokens."""
-_LONG_SPLITS = 4
+_LONG_SPLITS = 2
 _PANEL = tl.constexpr(LORA_PANEL)
 
 
@@ -51,13 +51,16 @@ def add_lora(output: Tensor, x: Tensor, stack: LoraStack, adapters: Tensor) -> N
 
 
 def shrink(x: Tensor, stack: LoraStack, adapters: Tensor) -> Tensor:
-    """[tokens, ranks] of a long step, with zeros for other adapters' ranks."""
+    """[ranks / 8, tokens, 8] of a long step, with zeros for other adapters' ranks.
+
+    So what a warp of the CUDA GEMM loads at once is contiguous.
+    """
     step = _most_tokens(stack, _LONG_SPLITS)
     parts = [
-        _shrink_all(inputs, stack, numbers, _LONG_SPLITS, is_short=False)
+        _shrink_all(inputs, stack, numbers, _LONG_SPLITS, is_short=False, in_eights=True)
         for inputs, numbers in zip(x.split(step), adapters.split(step), strict=True)
     ]
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 def _most_tokens(stack: LoraStack, num_splits: int) -> int:
@@ -70,11 +73,17 @@ def _tile_tokens(num_tokens: int, is_short: bool) -> int:
 
 
 def _shrink_all(
-    x: Tensor, stack: LoraStack, adapters: Tensor, num_splits: int, is_short: bool
+    x: Tensor,
+    stack: LoraStack,
+    adapters: Tensor,
+    num_splits: int,
+    is_short: bool,
+    in_eights: bool = False,
 ) -> Tensor:
     num_tokens, (num_ranks, num_inputs) = len(x), stack.a.shape
     tokens = _tile_tokens(num_tokens, is_short)
-    grid = triton.cdiv(num_tokens, tokens), triton.cdiv(num_ranks, _RANKS.value), num_splits
+    # Programs that run at once share their tokens, so `x` is read from memory once.
+    grid = num_splits, triton.cdiv(num_ranks, _RANKS.value), triton.cdiv(num_tokens, tokens)
     if is_short:
         buffers = _lasting_buffers(num_splits, MAX_FUSED_TOKENS, num_ranks, x.dtype, x.device)
     else:
@@ -91,9 +100,11 @@ def _shrink_all(
         num_ranks,
         tokens,
         num_splits,
+        in_eights,
+        num_stages=3 if is_short else 5,
         launch_pdl=is_hopper(),
     )
-    return buffers[-1]
+    return buffers[-1].view(-1, num_tokens, 8) if in_eights else buffers[-1]
 
 
 def _add(
@@ -154,14 +165,16 @@ def _shrink(
     RANKS: tl.constexpr,
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
+    IN_EIGHTS: tl.constexpr,
 ) -> None:
     """The last program to finish a tile adds up its splits."""
-    tile, split = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.program_id(2)
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    tile, split = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1), tl.program_id(0)
+    tokens = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
     ranks = tl.program_id(1) * _RANKS + tl.arange(0, _RANKS)[:, None]
     is_rank, is_token = ranks < RANKS, tokens < num_tokens
     is_own = tl.load(adapters + tokens, is_token) == tl.load(owners + ranks, is_rank)
-    end = tl.where(tl.max((is_own & is_token & is_rank).to(tl.int32)) > 0, INPUTS, 0)
+    is_used = tl.max((is_own & is_token & is_rank).to(tl.int32), 1, keep_dims=True) > 0
+    end = tl.where(tl.max(is_used.to(tl.int32)) > 0, INPUTS, 0)
     if is_beside_gemm:  # That GEMM waited for `x` before it let this kernel start.
         pdl_launch_next()
     else:
@@ -170,7 +183,7 @@ def _shrink(
     for start in range(split * _INPUTS, end, SPLITS * _INPUTS):
         inputs = start + tl.arange(0, _INPUTS)
         rows, columns = inputs[:, None], inputs[None, :]
-        weights = tl.load(a + ranks * INPUTS + columns, is_rank & (columns < INPUTS), 0)
+        weights = tl.load(a + ranks * INPUTS + columns, is_used & (columns < INPUTS), 0)
         is_value = is_token & (rows < INPUTS)
         values = tl.load(x + tokens * INPUTS + rows, is_value, 0, cache_modifier=".cg")
         total = tl.dot(weights, values, total)
@@ -183,6 +196,8 @@ def _shrink(
         for other in tl.static_range(SPLITS):
             partial = partials + other * num_tokens * RANKS + places
             total += tl.load(partial, is_real & is_own, 0.0, cache_modifier=".cg")
+        if IN_EIGHTS:
+            places = (ranks // 8 * num_tokens + tokens) * 8 + ranks % 8
         store_saturated(shrunk + places, total, is_real)
     if tile + split == 0:  # So that waiting for this kernel is waiting for the GEMM too.
         pdl_wait()

@@ -62,11 +62,12 @@ INLINE void add_lora(
         for (int half = 0; half < 2; ++half) {
             const u32 rank = first + 8 * half;
             if (rank >= a.num_ranks) continue;
+            const u32* shrunk = a.shrunk + rank / 8 * a.num_tokens * 4 + lane % 4;
             const u32 even = outputs[rank * num_pairs], odd = outputs[(rank + 1) * num_pairs];
 #pragma unroll
             for (int i = 0; i < SIZE / 4; ++i) {
                 const u32 token = min(work.output_rows[0] + 8 * i + lane / 4, a.num_tokens - 1);
-                inputs[i][half] = __ldcg(a.shrunk + (token * a.num_ranks + rank) / 2);
+                inputs[i][half] = __ldcg(shrunk + 4 * token);
             }
             weights[2 * half] = __byte_perm(even, odd, 0x5410);
             weights[2 * half + 1] = __byte_perm(even, odd, 0x7632);

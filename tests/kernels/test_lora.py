@@ -47,10 +47,11 @@ def test_adapters_match_the_reference(
 def test_a_long_shrink_bounds_its_partial_sums(device, monkeypatch):
     stack, x, adapters, _ = stack_and_inputs(150, 72, 24, device)
     sizes, buffers = [], lora._buffers
-    monkeypatch.setattr(lora, "MAX_PARTIAL_BYTES", 12_000)
+    monkeypatch.setattr(lora, "MAX_PARTIAL_BYTES", 6_000)
     monkeypatch.setattr(lora, "_buffers", lambda *each: sizes.append(each[1]) or buffers(*each))
     expected = (x.float() @ stack.a.float().T) * (adapters[:, None] == stack.owners)
-    assert relative_error(lora.shrink(x, stack, adapters), expected) < 1e-3
+    shrunk = lora.shrink(x, stack, adapters).transpose(0, 1).flatten(1)
+    assert relative_error(shrunk, expected) < 1e-3
     assert sizes == [64, 64, 22]
 
 
