@@ -33,8 +33,8 @@ class PackedLinear:
         self._slices = list(matrix.split(math.ceil(len(matrix.panels) / num_slices)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if num_splits := self._splits_on_hopper(x):
-            return hopper.gemm(x, self.matrix, self._bias, num_splits)
+        if self.is_on_hopper:
+            return hopper.gemm(x, self.matrix, self._bias, self._splits_on_hopper(x))
         if len(x) > MAX_FUSED_TOKENS:
             return self._through_cublas(x)[None]
         tiling = choose_tiling(len(x), x.shape[1] // TILE, len(self.matrix.panels))
@@ -43,8 +43,10 @@ class PackedLinear:
     def fused(
         self, x: Tensor, stack: LoraStack | None, adapters: Tensor | None, is_gated: bool
     ) -> Tensor | None:
+        if not self.is_on_hopper:
+            return None
         num_splits, lora = self._splits_on_hopper(x), None
-        if not num_splits or (is_gated and not (self.can_gate and num_splits == 1)):
+        if is_gated and not (self.can_gate and num_splits == 1):
             return None
         if stack and adapters is not None:
             if len(stack.b) != self.num_outputs:  # The GEMM has one stride for both.
@@ -57,11 +59,7 @@ class PackedLinear:
                 return None
         return hopper.gemm(x, self.matrix, self._bias, num_splits, lora, is_gated)
 
-    def _splits_on_hopper(self, x: Tensor) -> int | None:
-        """`None` where the CUDA kernel is not the one to use."""
-        is_faster = self.matrix.has_zero_points or len(x) <= hopper.MAX_EXL2_TOKENS
-        if not (self.is_on_hopper and is_faster):
-            return None
+    def _splits_on_hopper(self, x: Tensor) -> int:
         return hopper.choose_splits(len(x), x.shape[1] // TILE, self.num_outputs)
 
     def _through_cublas(self, x: Tensor) -> Tensor:

@@ -17,8 +17,6 @@ from exserve.kernels.linear import MAX_SPLIT_K, partials_dtype
 from exserve.kernels.metadata import LoraStack
 from exserve.kernels.triton_utils import num_multiprocessors
 
-MAX_EXL2_TOKENS = 2048
-"""Past this, dequantizing an EXL2 matrix and calling cuBLAS is faster. For GPTQ it never is."""
 MAX_LORA_BAND = 512
 MIN_TMA_TOKENS = 32
 """From this size of a block, the copy engine fetches a dense GEMM's inputs faster than warps do."""
