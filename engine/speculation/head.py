@@ -237,11 +237,14 @@ class HeadProposer:
         self._nums_accepted[:num_rows] = nums_accepted[:num_rows]
         outcomes = nums_accepted.add(self._rows, alpha=is_last.shape[1])
         token_ids = sampled.gather(1, nums_accepted[:, None])[:num_rows, 0].clamp_(min=0)
-        keys = inputs.noise_keys.index_select(1, outcomes)[:, :num_rows]
-        state_pages, state_slots, *fields = inputs.fields.index_select(1, outcomes)[:, :num_rows]
+        keys, (state_pages, state_slots, *fields) = (
+            each.gather(1, outcomes.expand(len(each), -1))[:, :num_rows]
+            for each in (inputs.noise_keys, inputs.fields)
+        )
         previous = self._states[state_pages, state_slots]
         sources, targets = inputs.first_pages[:, :num_rows]
-        cache.pages[:, targets] = cache.pages[:, sources]
+        words = cache.pages.flatten(2).view(torch.int64)  # torch copies an element at a time.
+        words[:, targets] = words[:, sources]
 
         drafts = [token_ids]
         for index in range(num_tokens):
