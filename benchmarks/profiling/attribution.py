@@ -16,8 +16,8 @@ KINDS = (MATMULS, HEAD, ATTENTION, SMALL, EXPANSION, SAMPLING, IDLE)
 
 _PATTERNS = {
     MATMULS: r"nvjet|gemm|gemv",
-    ATTENTION: r"^_decode|^_combine|^_prefill|flash",
-    EXPANSION: r"^_dequantize|reconstruct",
+    ATTENTION: r"^_decode|^_merge|^_?prefill|^_(attend|fold)_segments|flash",
+    EXPANSION: r"^_dequantize|^(_fp8)?_expand$|reconstruct",
     SAMPLING: r"^_sample|^Memcpy",
 }
 
