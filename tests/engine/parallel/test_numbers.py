@@ -198,6 +198,7 @@ def test_quantize_rounds_as_it_does_on_one_rank(sharded, name, scheme, tmp_path)
 
 
 def test_8_bit_activations_cost_what_they_do_on_one_rank(sharded, tmp_path):
+    """The prompt is one step, and long enough for every card to take it in FP8."""
     if sharded["device"] == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("the GPU has no FP8")
     build("phi3", intermediate_size=256).save_pretrained(folder := tmp_path / "model")
@@ -206,10 +207,10 @@ def test_8_bit_activations_cost_what_they_do_on_one_rank(sharded, tmp_path):
 
     def error(settings):
         core = open_engine_core(
-            folder, chunk_size=128, max_batch_size=2, quantize="int4", activation_bits=8, **settings
+            folder, chunk_size=256, max_batch_size=2, quantize="int4", activation_bits=8, **settings
         )
-        (result,) = run(core, EngineCoreRequest(0, PROMPT[:120], 1, GREEDY, **SCORED))
-        return logprob_errors(load_model(twin), PROMPT[:120], result).mean().item()
+        (result,) = run(core, EngineCoreRequest(0, PROMPT, 1, GREEDY, **SCORED))
+        return logprob_errors(load_model(twin), PROMPT, result).mean().item()
 
     assert error(sharded) == pytest.approx(error(alone(sharded)), rel=0.3)
 
