@@ -4,16 +4,19 @@ import json
 import random
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
 import torch
 
-from exserve.engine.models.exllamav2.config import respell
 from exserve.engine.types import EngineCoreRequest, PromptEmbeds
 from tests.checkpoint.support import edit_weights, refusal
 from tests.checkpoint.test_wrappers import assert_matches_its_wrapper
 from tests.engine.driving import GREEDY, open_engine_core, run
 from tests.engine.exllama.models import ARCHITECTURES, quantize, rewrite_as_internlm2, write_model
+from tests.engine.exllama.references import (
+    TOLERANCE,
+    assert_agrees_with_stock,
+    assert_agrees_with_transformers,
+)
 from tests.engine.test_decoder import assert_matches_transformers, load_reference
 from tests.engine.test_golden import sample_folder  # noqa: F401
 from tests.support.devices import HAS_GPU
@@ -26,7 +29,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 SMALL = {"runner": "exllamav2", "device": "cuda", "chunk_size": 128, "max_batch_size": 8}
-TOLERANCE = 0.15
 
 
 def crowd(core):
@@ -48,53 +50,18 @@ def crowd(core):
     ]
 
 
-def assert_agrees(streams, logits_of, has_experts=False):
-    gaps = []
-    for token_ids, logprobs in streams:
-        ids = torch.tensor(token_ids)
-        with torch.inference_mode():
-            expected = logits_of(ids[None])[0, :-1].float().cpu().log_softmax(-1)
-        gaps += (
-            expected.gather(1, ids[1:, None])[-len(logprobs) :, 0] - torch.tensor(logprobs)
-        ).abs()
-    print(f"largest gap {max(gaps):.3f}, median {np.median(gaps):.4f}, of {len(gaps)}")
-    # Where two experts nearly tie, rounding picks either, and that token differs outright.
-    assert np.quantile(gaps, 0.97 if has_experts else 1) < TOLERANCE
-    assert np.median(gaps) < 0.01
-
-
-def by_transformers(folder):
-    model = load_reference(folder)
-    return lambda ids: model(ids).logits
-
-
-def by_stock(folder):
-    from exllamav2 import ExLlamaV2, ExLlamaV2Config
-
-    path = folder / "config.json"
-    content = json.loads(path.read_text())
-    path.write_text(json.dumps(respell(content, content)))
-    config = ExLlamaV2Config(str(folder))
-    config.no_sdpa = True  # Its fallback without flash-attn, which in 0.3.2 is not causal.
-    model = ExLlamaV2(config)
-    model.load()
-    return lambda ids: model.forward(ids)[..., : config.vocab_size]
-
-
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_each_architecture_matches_transformers(model_type, tmp_path):
     core = open_engine_core(write_model(tmp_path, model_type), **SMALL)
     assert core.kernel_names.startswith("exllamav2 modules")
-    streams = crowd(core)
-    assert_agrees(streams, by_transformers(tmp_path), model_type in ("mixtral", "qwen3_moe"))
+    assert_agrees_with_transformers(crowd(core), tmp_path)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "cohere", "granite", "starcoder2"])
 def test_in_exl2_each_matches_its_decoded_weights(model_type, tmp_path):
     quantize(write_model(tmp_path / "exl2", model_type), tmp_path / "twin")
     streams = crowd(open_engine_core(tmp_path / "exl2", **SMALL))
-    has_experts = model_type in ("mixtral", "qwen3_moe")
-    assert_agrees(streams, by_transformers(tmp_path / "twin"), has_experts)
+    assert_agrees_with_transformers(streams, tmp_path / "twin")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +79,7 @@ def test_it_matches_stock_exllamav2(model_type, is_exl2, tmp_path):
     if is_exl2:
         quantize(folder, tmp_path / "twin")
     streams = crowd(open_engine_core(folder, **SMALL))
-    assert_agrees(streams, by_stock(folder), model_type == "mixtral")
+    assert_agrees_with_stock(streams, folder, has_experts=model_type == "mixtral")
 
 
 def test_it_matches_the_native_runner_on_the_sample_checkpoint(sample_folder):  # noqa: F811
@@ -172,13 +139,13 @@ def test_a_shorter_context_does_not_change_longropes_amplitude(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     write_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=128)
     streams = crowd(open_engine_core(tmp_path, max_seq_len=512, **SMALL))
-    assert_agrees(streams, by_transformers(tmp_path))
+    assert_agrees_with_transformers(streams, tmp_path)
 
 
 def test_gpt2_loads_as_transformers_saves_it_too(tmp_path):
     load_reference(write_model(tmp_path / "first", "gpt2")).save_pretrained(tmp_path / "saved")
     streams = crowd(open_engine_core(tmp_path / "saved", **SMALL))
-    assert_agrees(streams, by_transformers(tmp_path / "saved"))
+    assert_agrees_with_transformers(streams, tmp_path / "saved")
 
 
 def test_internlm2_matches_the_llama_that_it_respells(tmp_path):
@@ -217,7 +184,7 @@ def test_two_stages_on_one_gpu_compute_what_one_does(tmp_path, monkeypatch):
 
     monkeypatch.setattr("exserve.engine.loading.load_exllama_model", load_in_two)
     streams = crowd(open_engine_core(write_model(tmp_path, "granite"), **SMALL))
-    assert_agrees(streams, by_transformers(tmp_path))
+    assert_agrees_with_transformers(streams, tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
@@ -226,7 +193,7 @@ def test_a_split_over_two_gpus_matches_transformers(tmp_path):
     quantize(write_model(tmp_path / "exl2", "starcoder2"), tmp_path / "twin")
     core = open_engine_core(tmp_path / "exl2", gpus_per_replica=2, **SMALL)
     assert torch.cuda.current_device() == 0
-    assert_agrees(crowd(core), by_transformers(tmp_path / "twin"))
+    assert_agrees_with_transformers(crowd(core), tmp_path / "twin")
 
 
 @pytest.mark.parametrize(
@@ -236,7 +203,7 @@ def test_the_engines_options_work_on_it(options, tmp_path):
     if "attention" in options:
         pytest.importorskip("flash_attn")
     core = open_engine_core(write_model(tmp_path, "granite"), **SMALL, **options)
-    assert_agrees(crowd(core), by_transformers(tmp_path))
+    assert_agrees_with_transformers(crowd(core), tmp_path)
     assert ("speculation" in options) == (core.stats.num_drafted > 0)
 
 
@@ -253,7 +220,7 @@ def test_a_step_that_is_padded_for_cublas_matches_too(tmp_path):
         ([*request.prompt_ids, *result.token_ids], [score.logprob for score in result.logprobs])
         for request, result in zip(requests, results, strict=True)
     ]
-    assert_agrees(streams, by_transformers(tmp_path / "twin"))
+    assert_agrees_with_transformers(streams, tmp_path / "twin")
 
 
 def test_embeddings_stand_in_for_tokens(tmp_path):
