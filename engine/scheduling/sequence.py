@@ -246,7 +246,8 @@ class SequenceState:
             self._truncate(len(self.token_ids))
         self._unsent_logprobs += sampled.logprobs
         finish_reason = self._append(sampled.token_ids)
-        self.num_computed += num_accepted
+        if self._unverified or self.num_drafts:  # Or else it has been preempted since.
+            self.num_computed += num_accepted
         if not self._unverified:  # Or else its drafts are those of the step in flight.
             self.num_drafts = 0
         self._unverified = None

@@ -128,6 +128,7 @@ def run_random_traffic(seed, kinds, has_head=False):
         for update in core.step():
             assert update.request_id not in cancelled
             results[update.request_id].add(update)
+        assert not any(each.num_computed for each in core._scheduler._queue.heads(len(requests)))
         if core.is_idle:
             assert astuple(core.stats)[:3] == (0, 0, 0)
             if not arrivals:
@@ -180,3 +181,8 @@ def test_output_depends_on_nothing_but_the_request_and_no_page_leaks(
     assert len(skips) > 10
     # The core retries a failed step, which must not hide the fake runner's own checks.
     assert all("MemoryError" in record.getMessage() for record in caplog.records)
+
+
+def test_drafts_that_are_accepted_after_a_preemption_do_not_count_as_computed():
+    """About one seed in 3,000 preempts a sequence whose right drafts are still in flight."""
+    assert run_random_traffic(273, ["full", "state"], has_head=True)["preemptions"]
