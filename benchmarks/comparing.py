@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.workload import TEMPERATURE, TOP_K, TOP_P, Workload
-from exserve.config import ModelConfig
+from exserve.config import ModelConfig, SpeculationConfig
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.core import EngineCore
 from exserve.engine.loading import load_runner
@@ -20,11 +20,12 @@ Round = Callable[[], float]
 """Runs once, and gives its output tokens per second."""
 
 
-def load(folder: Path) -> tuple[Runner, int]:
+def load(folder: Path, speculation: SpeculationConfig | None = None) -> tuple[Runner, int]:
     """The runner and its vocabulary's size. Only its newest engine core may be used."""
     checkpoint = Checkpoint.open(folder)
     vocab_size = checkpoint.architecture.vocab_size
-    runner = load_runner(checkpoint, ModelConfig(model=str(folder)), vocab_size)
+    config = ModelConfig(model=str(folder), speculation=speculation)
+    runner = load_runner(checkpoint, config, vocab_size)
     gc.freeze()  # As in the engine process.
     return runner, vocab_size
 

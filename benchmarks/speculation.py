@@ -75,7 +75,7 @@ def _copying(folder: Path, repeats: int) -> Iterator[list[str]]:
     # With its first words given, even a very small model sets about copying.
     prompt_ids = (*tokenizer.encode(Prompt.parse({"messages": [ask]})), *text_ids[:4])
     request = EngineCoreRequest(0, prompt_ids, len(text_ids) - 4, SamplingParams(temperature=0))
-    runner, _ = load(folder)
+    runner, _ = load(folder, _SETTINGS)
     yield from _compare(
         "Copying, 1 stream", runner, lambda: [request], {"lookup": NgramProposer()}, repeats
     )
@@ -87,7 +87,7 @@ def _never_matching(
     draft, config = Checkpoint.open(draft_folder), ModelConfig(model=str(draft_folder))
     draft_model = load_draft_model(draft, config, _SETTINGS, draft.architecture.vocab_size)
     drafters: dict[str, Proposer] = {"lookup": NgramProposer(), "draft model": draft_model}
-    (runner, vocab_size), rng = load(folder), random.Random(0)
+    (runner, vocab_size), rng = load(folder, _SETTINGS), random.Random(0)
     for workload in map(Workload, options.streams):
         make_requests = partial(random_requests, workload, rng, vocab_size)
         yield from _compare(f"Random, {workload}", runner, make_requests, drafters, options.repeats)

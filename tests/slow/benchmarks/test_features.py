@@ -30,6 +30,15 @@ def test_speculation_is_compared_with_plain_decoding(table_of):
     assert 0 < num_accepted <= num_drafted
 
 
+def test_a_recurrent_model_is_given_drafts_too(table_of, tmp_path):
+    model = build(AutoModelForCausalLM, MODELS["qwen3_5"])
+    model.config.max_position_embeddings = 1024
+    model.save_pretrained(tmp_path)
+    rows = table_of(speculation, "--streams", "1", "--model", str(tmp_path))
+    assert rows[-1][1] == "draft model"
+    assert int(rows[-1][-1]) > 0
+
+
 def test_a_round_of_each_kind_of_head_is_compared_with_a_plain_step(table_of, tmp_path):
     dense = write_tiny_model(tmp_path / "dense", num_hidden_layers=8)
     build(AutoModelForCausalLM, MODELS["qwen3_5"]).save_pretrained(hybrid := tmp_path / "hybrid")
