@@ -41,7 +41,8 @@ _Client = list[_Request]
 
 @contextmanager
 def start_clients(endpoint: Endpoint, model: str) -> Iterator[Run]:
-    with multiprocessing.get_context("spawn").Pool(_NUM_PROCESSES) as pool:
+    # A signal to our process group could end a worker that holds the pool's lock, and hang it.
+    with multiprocessing.get_context("spawn").Pool(_NUM_PROCESSES, os.setpgrp) as pool:
         yield partial(_run, pool, endpoint, model)
 
 

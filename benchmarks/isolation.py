@@ -47,7 +47,13 @@ def isolated(produce: Callable[[], Iterator[T]], timeout_s: float) -> Generator[
 
 def unwind_on_sigterm() -> None:
     """Let `finally` blocks stop the processes that this one has started."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def unwind(number: int, _: object) -> None:
+        # A second one, from the parent or to the whole group, would cut those blocks short.
+        signal.signal(number, lambda *_: None)
+        sys.exit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
 
 
 def _send_all(produce: Callable[[], Iterator[T]], writer: Connection) -> None:

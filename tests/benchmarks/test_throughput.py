@@ -1,12 +1,18 @@
 import os
+import signal
+import subprocess
+import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import psutil
 import pytest
 
-from benchmarks.isolation import ChildError, isolated
+from benchmarks.clients import start_clients
+from benchmarks.isolation import ChildError, isolated, unwind_on_sigterm
 from benchmarks.workload import Trace, Workload
+from exserve.cli.http_client import Endpoint
 
 
 @pytest.mark.parametrize("traces", [[], [Trace(0, [1], 127, 0)], [Trace(0, [1], 128, 256)]])
@@ -34,3 +40,37 @@ def test_a_failing_subject_keeps_its_results_and_leaves_no_process(action, reaso
 def test_a_subject_that_hangs_is_given_up():
     with pytest.raises(ChildError, match="no result"):
         next(isolated(partial(time.sleep, 3600), timeout_s=0.1))
+
+
+def idle_clients():
+    try:
+        with start_clients(Endpoint.parse("127.0.0.1:9", None), "m") as run:
+            yield run([])
+            time.sleep(3600)
+    finally:
+        time.sleep(0.5)  # As a server takes time to stop.
+        print("stopped", flush=True)
+
+
+def run_idle_clients():
+    unwind_on_sigterm()
+    for _ in isolated(idle_clients, timeout_s=3600):
+        print("ready", flush=True)
+
+
+def test_sigterms_to_the_command_and_to_its_group_stop_everything_in_order():
+    """`timeout` sends both."""
+    command = [sys.executable, "-c", f"import {__name__} as m; m.run_idle_clients()"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            time.sleep(0.2)
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(0.1)
+            process.terminate()
+            # The pipe closes only once every process that shares it has ended.
+            assert process.communicate(timeout=40) == (b"stopped\n", None)
+            assert process.returncode == 128 + signal.SIGTERM
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
