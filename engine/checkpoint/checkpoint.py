@@ -117,7 +117,9 @@ class Checkpoint:
             return self
         kind = "head" if decoder.draft_head else "draft_model" if settings.draft_model else "ngram"
         count = settings.max_draft_tokens or DEFAULT_DRAFT_TOKENS[kind]
-        return replace(self, architecture=Architecture.of(decoder.with_room_for_drafts(count)))
+        if (enlarged := decoder.with_room_for_drafts(count)) == decoder:
+            return self
+        return replace(self, architecture=Architecture.of(enlarged))
 
     def _with_head(self, head: DraftHeadConfig, weights: Weights) -> Self:
         assert self.architecture.decoder

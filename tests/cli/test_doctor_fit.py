@@ -55,7 +55,7 @@ def large(tiny_folder):
         decoder = SimpleNamespace(
             weights=lambda _: [embedding], linears=[], blocks=[], experts=[], prefers_bfloat16=False
         )
-        decoder.draft_head = None
+        decoder.draft_head, decoder.with_room_for_drafts = None, lambda _: decoder
         tensor = StoredTensor(Path(), embedding.name, "F16", embedding.shape, 0, gib * GIB)
         weights = replace(tiny.weights, tensors={tensor.name: tensor})
         architecture = Unsharded(**vars(architecture) | {"decoder": decoder})
