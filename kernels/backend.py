@@ -52,7 +52,7 @@ class RopeAndCache(Protocol):
 
 @dataclass(frozen=True)
 class Backend:
-    """Each operation has the signature and meaning of its namesake in `reference`."""
+    """Each operation has the signature and meaning of its default, which is in plain torch."""
 
     reorder: Reorder = reference.reorder
     add_rms_norm: Callable[

@@ -207,7 +207,8 @@ def rope_and_cache_latent(
 ) -> Tensor:
     """MLA: cache each token's normed latent and its rotated key, and return the absorbed queries.
 
-    queries: [splits, tokens, heads * (plain size + rotary size)].
+    queries: [splits, tokens, heads * (plain size + rotary size)], or `qk_nope_head_dim` and
+    `qk_rope_head_dim` in DeepSeek's config.
     kv: [splits, tokens, rank + rotary size]. Either may be a slice of a `Linear`'s outputs.
     key_up: [heads, plain size, rank], the keys' half of the up-projection.
     cache: [1, pages, page size, 1, rank + rotary size].

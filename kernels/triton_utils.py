@@ -71,7 +71,8 @@ def row_stride(parts: torch.Tensor) -> int:
 def pdl_wait() -> None:
     """Programmatic dependent launch (PDL): on Hopper a kernel starts before the last one ends.
 
-    Until this call it may read weights and the `AttentionMetadata`, and must touch nothing else.
+    Until this call it may read weights, the `AttentionMetadata` and recurrent states. To touch
+    anything else, it must know that an earlier kernel has already waited for that.
     """
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_wait()
@@ -90,7 +91,7 @@ def pdl_launch_next() -> None:
 
 @triton.jit
 def prefetch(first: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Have Hopper's copy engine bring them into the L2 cache. Both are rounded down to 16."""
+    """Have Hopper's TMA bring them into the L2 cache. Both are rounded down to 16."""
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             """{

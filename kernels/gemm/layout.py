@@ -17,7 +17,7 @@ differ in size, a header covers their greatest common divisor.
 
 For EXL2 that is the *compact* layout, for when memory is short. By default each tile instead ends
 in an *inline* header, with a word for each thread: its four scale codes, and then their unit. That
-takes 0.2 bits more for each weight, but the GEMM is 11 to 17% faster on Hopper.
+takes 0.2 bits more for each weight, but makes the GEMM faster.
 """
 
 TILE = 128

@@ -30,7 +30,7 @@ from exserve.kernels.triton_utils import (
 )
 
 MAX_FUSED_TOKENS = 512
-"""Past this, dequantizing the matrix into a scratch buffer and calling cuBLAS is faster."""
+"""Past this, dequantizing the matrix into a scratch buffer and calling cuBLAS beats Triton."""
 
 NUM_STAGES = {16: 3, 32: 4, 64: 3, 128: 2}
 """The most tiles in flight, by a program's tokens."""

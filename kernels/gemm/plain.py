@@ -17,7 +17,7 @@ MAX_SPLIT_TOKENS = 16
 
 class SplitDenseLinear(DenseLinear):
     """A narrow matrix takes a split-K GEMM in short steps, where cuBLAS would break the chain of
-    programmatic launches, and need a second kernel to add its splits."""
+    PDL launches, and need a second kernel to add its splits."""
 
     def __call__(self, x: Tensor) -> Tensor:
         num_outputs, num_inputs = self.weight.shape

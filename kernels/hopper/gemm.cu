@@ -1,9 +1,10 @@
 // The GEMM of packed weights, dense or grouped, as a persistent and warp-specialized kernel.
 //
-// In the first warpgroup, one warp deals out work, one copies weights, and two inputs. The two
-// other warpgroups each take a panel, and read the same inputs. They dequantize a part of a tile
-// into registers while the tensor cores multiply the last part. If IS_FP8, the inputs are in FP8,
-// and the weights are rounded to it there, as in `fp8/packed.py`.
+// In the producer warpgroup, one warp deals out work, one copies weights, and two gather inputs,
+// unless USES_TMA, when one thread copies those. The two consumer warpgroups each take a panel, and
+// read the same inputs. They dequantize a part of a tile into registers while the tensor cores
+// multiply the last part. If IS_FP8, the inputs are in FP8, and the weights are rounded to it
+// there, as in `fp8/packed.py`.
 #include "gemm_epilogue.cuh"
 #include "gemm_stages.cuh"
 

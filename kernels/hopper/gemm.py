@@ -19,7 +19,7 @@ from exserve.kernels.triton_utils import num_multiprocessors
 
 MAX_LORA_BAND = 512
 MIN_TMA_TOKENS = 32
-"""From this size of a block, the copy engine fetches a dense GEMM's inputs faster than warps do."""
+"""From this size of a block, TMA fetches a dense GEMM's inputs faster than warps do."""
 MAX_DELTA_TOKENS = 16
 """At 64, it is slower to start LoRA's kernel before a gated GEMM than after it."""
 

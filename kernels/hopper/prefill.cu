@@ -58,7 +58,7 @@ class Consumer {
 
     static constexpr u32 BEGINS_TILE = 1, FOLLOWS_ANOTHER = 2;  // A partial result's flag.
 
-    // The consumers take turns to start their multiplications.
+    // Ping-pong scheduling: the consumers take turns to start their multiplications.
     INLINE void await_turn() { barrier_sync<256>(1 + warp / 4); }
     INLINE void pass_turn() { barrier_arrive<256>(2 - warp / 4); }
 

@@ -14,7 +14,7 @@ constexpr u32 ALL_LANES = ~0u;
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Programmatic dependent launch. Until this call a kernel may read weights, and nothing else.
+// Programmatic dependent launch. `triton_utils.py` says what a kernel may touch before this call.
 INLINE void pdl_wait() {
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
@@ -48,7 +48,7 @@ INLINE void mbarrier_init(u32 barrier, int num_arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(num_arrivals));
 }
 
-// Makes new barriers visible to the copy engine, and to the cluster's other blocks.
+// Makes new barriers visible to TMA, and to the cluster's other blocks.
 INLINE void mbarrier_publish() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -124,7 +124,7 @@ INLINE u64 cache_policy(bool is_read_once) {
     return is_read_once ? once : usual;
 }
 
-// By the copy engine (TMA). The addresses and the size are multiples of 16.
+// By TMA, the Tensor Memory Accelerator. The addresses and the size are multiples of 16.
 INLINE void copy_bulk(u32 target, const void* source, u32 num_bytes, u32 barrier, u64 policy) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -154,7 +154,7 @@ INLINE void copy_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
         : "memory");
 }
 
-// Orders this thread's view of shared memory before that of the tensor cores and the copy engine.
+// Orders this thread's view of shared memory before that of the tensor cores and TMA.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // `to_pair` puts two numbers in a word. An overflow of fp16 is clamped, and a NaN stays one.

@@ -1,4 +1,4 @@
-"""Describing a tensor to the copy engine (TMA), which then fetches boxes of it."""
+"""Tensor maps, by which the Tensor Memory Accelerator (TMA) fetches boxes of a tensor."""
 
 import ctypes
 

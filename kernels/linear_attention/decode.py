@@ -3,7 +3,8 @@
 A program holds one head's matrix in registers, so it is read once and written at most once. It goes
 on through the draft tokens that follow its row, and their own programs do nothing.
 
-To be batch-invariant it takes the longer rows too, a token at a time.
+To be batch-invariant it takes the longer rows too, a token at a time. Otherwise, on Hopper, most
+Gated DeltaNet layers go to `hopper/delta_net.cu` instead.
 """
 
 import triton

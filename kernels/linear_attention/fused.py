@@ -1,6 +1,7 @@
 """Linear attention in Triton. The kernels find their rows on the device, so graphs can replay them.
 
-A decode step of Gated DeltaNet is one launch. Otherwise the gated norm is a kernel of its own.
+A decode step of Gated DeltaNet is one launch, unless its output is reordered. Otherwise the gated
+norm is a kernel of its own.
 """
 
 import torch

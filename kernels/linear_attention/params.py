@@ -40,10 +40,10 @@ class LinearAttentionParams:
     is_interleaved: bool = False
     """The projections give all that belongs to one key head, then the next, as Qwen3-Next's do."""
     max_pending: int = 3
-    """A decode's time goes to moving the matrix. So this many in a row only note their update
+    """A decode's time goes to moving the matrix. So this many in a row only store their update
     beside it, and the next one writes it with them all applied."""
     max_drafts: int = 0
-    """A draft token only notes its update too. The next row's position tells how many count."""
+    """A draft token only stores its update too. The next row's position tells how many count."""
 
     @property
     def is_delta_rule(self) -> bool:
