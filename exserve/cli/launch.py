@@ -120,7 +120,7 @@ class Launch:
         while True:
             # Ray restarts a controller that dies, and the replicas serve on meanwhile.
             with suppress(RayError):
-                self._deployments()
+                self.deployments()
             time.sleep(_WATCH_POLL_S)
 
     def update(self, app: AppConfig) -> None:
@@ -132,14 +132,22 @@ class Launch:
             self._settings = before
             raise UnavailableError(f"cannot deploy: {last_line(str(error))}") from None
 
-    def ingress_error(self) -> str | None:
+    def deployments(self) -> Details:
+        """Serve's status of each deployment, by name. Raise if the application is gone."""
+        application = _application(self._settings.app_name)
+        if application is None:
+            self._is_submitted = False
+            raise UnavailableError(f"the application {self._settings.app_name!r} was deleted")
+        deployments: Details = application["deployments"]
+        return deployments
+
+    def ingress_error(self, deployments: Details) -> str | None:
         """Why the ingress failed to start. Empty if it has started, and `None` until it settles."""
-        ingress = self._deployments()[INGRESS_NAME]
+        ingress = deployments[INGRESS_NAME]
         return start_error(ingress) or ("" if _is_complete(ingress) else None)
 
-    def load_errors(self, names: Collection[str]) -> dict[str, str] | None:
+    def load_errors(self, deployments: Details, names: Collection[str]) -> dict[str, str] | None:
         """Why any of these models failed to load, or `None` until they and the ingress settle."""
-        deployments = self._deployments()
         models = {name: deployments[deployment_name(name)] for name in names}
         for name, model in models.items():
             self._report(name, model)
@@ -162,7 +170,7 @@ class Launch:
 
     def _deployed_adapters(self) -> dict[str, dict[str, str]]:
         """Of each model that runs already, and that this update leaves with slots for them."""
-        deployed, settings = self._deployments(), self._settings
+        deployed, settings = self.deployments(), self._settings
         return {
             name: config.adapters
             for name, model in settings.app.models.items()
@@ -182,9 +190,11 @@ class Launch:
 
     def _undo_refused_adapters(self, before: dict[str, dict[str, str]]) -> None:
         """Running replicas go on without a bad adapter, but no new one could start with it."""
-        while (errors := self.load_errors(before) if before else {}) is None:
+        if not before:
+            return
+        while (errors := self.load_errors(deployments := self.deployments(), before)) is None:
             time.sleep(_START_POLL_S)
-        app, deployments = self._settings.app, self._deployments() if errors else {}
+        app = self._settings.app
         refused = {
             k: v for k, v in errors.items() if not start_error(deployments[deployment_name(k)])
         }
@@ -211,14 +221,6 @@ class Launch:
             model.max_replicas * math.ceil(requested(model, "num_cpus"))
             for model in app.models.values()
         )
-
-    def _deployments(self) -> Details:
-        application = _application(self._settings.app_name)
-        if application is None:
-            self._is_submitted = False
-            raise UnavailableError(f"the application {self._settings.app_name!r} was deleted")
-        deployments: Details = application["deployments"]
-        return deployments
 
     def _check_name(self) -> None:
         name = self._settings.app_name
@@ -270,7 +272,7 @@ class Launch:
     def _wait_until_settled(self) -> dict[str, Details]:
         """Return each model's deployment. Old replicas may still be finishing their streams."""
         while True:
-            deployments = self._deployments()
+            deployments = self.deployments()
             models = {
                 name: deployments[deployment_name(name)] for name in self._settings.app.models
             }

@@ -11,6 +11,7 @@ from exserve.cli.console import Progress, note, print_error
 from exserve.cli.launch import Launch
 from exserve.cli.preflight import fetch_adapters, prepare_app
 from exserve.cli.settings import Flags, Settings, read_config_file
+from exserve.client.cluster_status import Details
 from exserve.config import AppConfig, ModelConfig
 from exserve.deployments.replica.deployment import LIVE_SETTINGS
 from exserve.errors import ConfigError, ExserveError
@@ -74,8 +75,9 @@ class Reloader:
                 self._apply(self._flags.override(read_config_file(self._path)))
             except ExserveError as error:
                 print_error(f"not reloaded: {error}")
-        errors = self._launch.load_errors(self._changed())
-        if self._is_updating and self._settle_ingress() and errors is not None:
+        deployments = self._launch.deployments()
+        errors = self._launch.load_errors(deployments, self._changed())
+        if self._is_updating and self._settle_ingress(deployments) and errors is not None:
             self._finish(errors)
 
     def _apply(self, settings: Settings) -> None:
@@ -119,11 +121,11 @@ class Reloader:
     def _changed(self) -> list[str]:
         return [name for name, model in self._models.items() if model != self._loaded.get(name)]
 
-    def _settle_ingress(self) -> bool:
+    def _settle_ingress(self, deployments: Details) -> bool:
         """Whether its outcome is known. It is undone before models settle, since it may be down."""
         if self._has_ingress_failed:
             return True
-        if (error := self._launch.ingress_error()) is None:
+        if (error := self._launch.ingress_error(deployments)) is None:
             return False
         app, started = self._settings.app, self._started_ingress
         if not error:

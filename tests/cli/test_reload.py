@@ -18,6 +18,7 @@ class Watched:
     def __init__(self, path, models):
         self.path, self.updates, self.errors = write_config(path, models), [], {}
         self.ingresses, self.ingress_failure, self.is_loading = [], "", False
+        self.num_status_reads = 0
         flags, progress = Flags(max_seq_len=256), Progress(stdout)
         written = flags.override(read_config_file(path))
         self.first = preflight.prepare_app(written.app, progress, {})
@@ -29,10 +30,14 @@ class Watched:
         self.updates.append(app.models)
         self.ingresses.append(app.ingress)
 
-    def ingress_error(self):
+    def deployments(self):
+        self.num_status_reads += 1
+        return {}
+
+    def ingress_error(self, deployments):
         return self.ingress_failure
 
-    def load_errors(self, names):
+    def load_errors(self, deployments, names):
         if self.is_loading:
             return None
         return {name: self.errors[name] for name in names if name in self.errors}
@@ -104,6 +109,14 @@ def test_a_missing_file_or_model_is_reported_once_and_the_next_edit_applies(
     assert capfd.readouterr().err.count("not reloaded") == 2
     watched.edit(b=model)
     assert list(map(list, watched.updates)) == [["b"]]
+
+
+def test_a_poll_during_an_update_reads_serve_s_status_once(watched, model):
+    watched.is_loading = True
+    watched.edit(a=model, b=model)
+    before = watched.num_status_reads
+    watched.reloader.poll()
+    assert (len(watched.updates), watched.num_status_reads - before) == (1, 1)
 
 
 def test_only_the_models_that_cannot_load_are_undone(watched, model):
