@@ -9,7 +9,6 @@ from importlib import metadata
 from typing import Any
 
 import ray
-from pydantic import SecretStr
 from ray.serve import Deployment
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
@@ -56,7 +55,7 @@ def pin_version(deployment: Deployment, config: Scaling, *arguments: object) -> 
     `serve.run` picks one at random, and `serve deploy` hashes the whole application's `args`.
     """
     settings = config.model_dump(exclude=set(Scaling.model_fields))
-    text = json.dumps([_release(), settings, arguments], sort_keys=True, default=_spell)
+    text = json.dumps([_release(), settings, arguments], sort_keys=True, default=repr)
     digest = hashlib.sha256(text.encode()).hexdigest()[:32]
     set_version(deployment, VERSION_PREFIX + digest)
     return deployment
@@ -67,10 +66,6 @@ def _release() -> str:
         return metadata.version("exserve")
     except metadata.PackageNotFoundError:  # A `working_dir`, which Serve itself hashes.
         return ""
-
-
-def _spell(value: object) -> str:
-    return value.get_secret_value() if isinstance(value, SecretStr) else repr(value)
 
 
 def scaling_options(config: Scaling) -> dict[str, Any]:

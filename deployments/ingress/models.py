@@ -44,7 +44,7 @@ class ModelRegistry:
         adapted = {name: models[parent].with_adapter(name) for name, parent in parents.items()}
         self.models, self.parents = {**models, **adapted}, parents
 
-    def served_name(self, name: str | None, allows: Callable[[str], bool] = bool) -> str:
+    def served_name(self, name: str | None, allows: Callable[[str], bool]) -> str:
         """The model that a request means, among those that its key `allows`."""
         if name and name in self.models:
             if allows(name):
