@@ -1,4 +1,4 @@
-"""An LLM server on Ray Serve for EXL2 and plain safetensors models."""
+"""An LLM server on Ray Serve for EXL3, EXL2, GPTQ, AWQ, FP8 and plain models."""
 
 from importlib import import_module
 from pathlib import Path

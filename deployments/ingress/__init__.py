@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, on stateless CPU replicas."""
+"""OpenAI's and Anthropic's HTTP APIs, on stateless CPU replicas."""

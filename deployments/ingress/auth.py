@@ -191,7 +191,7 @@ class AuthMiddleware:
         return None
 
     def _knows(self, scope: Scope) -> bool:
-        origin = Headers(scope=scope).get("origin")  # A browser sends one with both of those.
+        origin = Headers(scope=scope).get("origin")  # Browsers send it with POSTs and handshakes.
         if origin is None or "*" in self._origins or origin in self._origins:
             return True
         return _is_same_origin(origin, scope)

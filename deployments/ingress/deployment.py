@@ -37,7 +37,7 @@ class UserConfig(TypedDict):
 def bind_ingress(
     models: Mapping[str, serve.Application | Handle], config: IngressConfig
 ) -> serve.Application:
-    """OpenAI's API for `models`, which maps each served name to its `ModelReplica`."""
+    """The HTTP API for `models`, which maps each served name to its `ModelReplica`."""
     parents = {adapter: name for name, model in models.items() for adapter in _adapters(model)}
     user_config = UserConfig(
         models={name: _target(model) for name, model in models.items()},

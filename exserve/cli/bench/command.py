@@ -48,9 +48,8 @@ class Outputs:
             if self.json and self.json != Path("-"):
                 self.json.write_text(text)
             if self.plot:
-                from exserve.cli.bench.plot import (
-                    plot_report,  # matplotlib takes a second to import.
-                )
+                # matplotlib takes a second to import.
+                from exserve.cli.bench.plot import plot_report
 
                 plot_report(report).savefig(self.plot, dpi=150)
         except OSError as error:

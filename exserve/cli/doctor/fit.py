@@ -37,11 +37,11 @@ class Case:
 
     @property
     def needed_libraries(self) -> set[str]:
-        runner = "exllamav2" if self.borrows_modules else "native"
+        runner = "exllamav2" if self.on_exllamav2 else "native"
         return {"exllamav2", "flash-attn"} & {runner, self.config.matmul, self.config.attention}
 
     @property
-    def borrows_modules(self) -> bool:
+    def on_exllamav2(self) -> bool:
         return needs_exllamav2(self.model.checkpoint, self.config, self.on_cpu)
 
     @property
