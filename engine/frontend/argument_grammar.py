@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from exserve.engine.frontend.schema_algebra import NotExpressibleError
-from exserve.engine.frontend.schema_strings import as_pattern
+from exserve.engine.frontend.schema_strings import OCTET, as_pattern, find_anchors
 from exserve.engine.processors.grammar import json_rule
 from exserve.engine.text.parsers import (
     ID,
@@ -43,13 +43,12 @@ SLOT_LEXEMES = {
 }
 _ANY: Schema = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _LABEL = "[a-z0-9]+(?:-[a-z0-9]+)*"
-_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _FORMATS = {
     "time": "^(?:[01][0-9]|2[0-3])(?::[0-5][0-9]){2}(?:Z|[+-](?:[01][0-9]|2[0-3]):[0-5][0-9])$",
     "duration": r"^P(?:\d+[YMWD]|(?:\d+D)?T(?:\d+H(?:\d+M)?|\d+M(?:\d+S)?|\d+S))$",
     "hostname": rf"^{_LABEL}(?:\.{_LABEL})*$",
     "email": rf"^[\w+-]+(?:\.[\w+-]+)*@{_LABEL}(?:\.{_LABEL})+$",
-    "ipv4": rf"^{_OCTET}(?:\.{_OCTET}){{3}}$",
+    "ipv4": rf"^{OCTET}(?:\.{OCTET}){{3}}$",
     "ipv6": "^[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){7}$",
     "uri": r"^[a-z][a-z0-9+.-]*:(?:[-\w.~!$&()*+,;=@/:?]|%[0-9a-fA-F]{2})*(?:#[-\w.~/]*)?$",
 }
@@ -254,9 +253,9 @@ class _Values:
                 pattern = None
                 self._check({"format": True}, {"format"})
             if pattern:
-                body = pattern.removeprefix("^").removesuffix("$")
-                ends = (ANY_TEXT * (not each) for each in (pattern[0] == "^", pattern[-1] == "$"))
-                terms.append("({1} /{0}/ {2})".format(regex_to_lark(body, "dw"), *ends))
+                # A lexeme is a whole match, in which llguidance ignores anchors.
+                before, after = ("" if each else ANY_TEXT for each in find_anchors(pattern))
+                terms.append(f"({before} /{regex_to_lark(pattern, 'dw')}/ {after})")
         plain, *rest = self._rules.special.split(close, maxsplit=1)
         lexeme = f"({' & '.join(terms)}) {literal(plain) if plain else ''}"
         return f"{self._rules.add(lexeme, 'TEXT')} {self._rules.text(''.join(rest))}"

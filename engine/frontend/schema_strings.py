@@ -20,7 +20,7 @@ _NATIVE_FORMATS = {
 }
 _FREE_FORMATS = {"binary", "password", "path", "file-path", "directory-path"}
 _HEX = "[0-9a-fA-F]"
-_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _DATE = (
     "(?:[0-9]{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])"
     "|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
@@ -43,7 +43,7 @@ _FORMAT_PATTERNS = {
     "date-time": f"^{_DATE}T{_CLOCK}:[0-5][0-9](?:\\.[0-9]+)?(?:Z|[+-]{_CLOCK})$",
     **dict.fromkeys(("base64", "byte"), _BASE64.format("[A-Za-z0-9+/]")),
     "base64url": _BASE64.format("[A-Za-z0-9_-]"),
-    "ipv4interface": f"^{_OCTET}(?:\\.{_OCTET}){{3}}/(?:3[0-2]|[12]?[0-9])$",
+    "ipv4interface": f"^{OCTET}(?:\\.{OCTET}){{3}}/(?:3[0-2]|[12]?[0-9])$",
     "fraction": "^-?[0-9]+(?:/[1-9][0-9]*)?$",
     "json-pointer": "^(?:/(?:[^~/]|~[01])*)*$",
 }
@@ -111,6 +111,12 @@ def as_pattern(rules: Keywords) -> str | None:
     if rules.keys() <= {"minLength", "maxLength"}:
         return f"^(?s:.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}})$"
     raise NotExpressibleError
+
+
+def find_anchors(pattern: str) -> tuple[bool, bool]:
+    """Whether any part of it is tied to the start of the text, and whether any is to the end."""
+    tokens = set(_REGEX_TOKEN.findall(pattern))
+    return bool(tokens & {"^", r"\A"}), bool(tokens & {"$", r"\z"})
 
 
 def _split_lookarounds(pattern: str) -> tuple[list[str], bool]:

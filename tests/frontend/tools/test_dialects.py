@@ -357,6 +357,27 @@ def test_bare_values_keep_to_their_format_and_a_strict_tool_is_never_approximate
         replica.process(**forcing(odd, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^\d+\$", "5$ each", "5"),
+        (r"\$", "a$b", "ab"),
+        (r"^a\\$", "a\\", "a\\b"),
+        ("[^$]b", "aabb", "$b"),
+        ("(^a$)|(^b$)", "b", "abc"),
+        ("a$|b", "a", "ac"),
+        ("^$", "", "a"),
+    ],
+)
+def test_a_bare_value_keeps_to_the_anchors_of_its_pattern(tiny_folder, pattern, good, bad):
+    replica = Replica(tiny_folder, CHAT_TEMPLATE, tool_dialect="glm")
+    parameters = {"properties": {"k": {"type": "string", "pattern": pattern}}}
+    fields = {"tools": [tool("f", parameters=parameters, strict=True)], "tool_choice": "required"}
+    for value in good, bad:
+        text = write_calls(DIALECTS["glm"].calls, [("f", {"k": value})])
+        assert allows(replica, text, **fields) == (value is good), value
+
+
 def test_a_grammar_that_would_repeat_a_schema_without_end_is_refused():
     properties = {f"k{n}": {"type": "array", "items": {"$ref": "#"}} for n in range(2000)}
     tools = ToolConfig(read_functions([tool("f", parameters={"properties": properties})]))
