@@ -254,11 +254,12 @@ class RequestStats:
 
     def add_prompt(self, num_tokens: int, num_cached: int, queue_s: float, now: float) -> None:
         totals = self._totals
+        num_cached = min(num_cached, num_tokens)  # The rest is resumed output.
         totals.num_prompt_tokens += num_tokens
         totals.num_cached_tokens += num_cached
         totals.queue_time.add(queue_s)
         totals.first_token_time.add(now - self._arrived_at)
-        self._num_prompt_tokens, self._num_cached_tokens = num_tokens, min(num_cached, num_tokens)
+        self._num_prompt_tokens, self._num_cached_tokens = num_tokens, num_cached
 
     @contextmanager
     def counting(self) -> Iterator[None]:

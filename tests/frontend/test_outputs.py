@@ -263,3 +263,13 @@ async def test_usage_is_counted_by_tenant_for_a_bounded_number_of_them(scripted,
         TenantUsage("web", 2, 4, 2, 6),
         TenantUsage("*", 1, 2, 1, 3),
     )
+
+
+async def test_resumed_output_that_was_cached_is_not_counted_as_cached_prompt(scripted):
+    service, engine = await scripted()
+    stream = await accepted(service, prompt=[70, 71])
+    start = START._replace(num_cached_tokens=9)
+    engine.step(engine.says(engine.sequences[0], "a", start=start))
+    await stream.aclose()
+    totals = service.status().totals
+    assert (totals.num_prompt_tokens, totals.num_cached_tokens) == (2, 2)
