@@ -41,10 +41,10 @@ def main() -> None:
         preparation = partial(prepare, given_folder(options), options.layers)
         [(folder, machine)] = isolated(preparation, options.timeout)
         checkpoint = Checkpoint.open(folder)
+        floor = Floor.of(checkpoint, options.tflops * 1e12, options.bandwidth * 1e12)
     except (ModelLoadError, ChildError) as error:
         sys.exit(f"error: {error}")
 
-    floor = Floor.of(checkpoint, options.tflops * 1e12, options.bandwidth * 1e12)
     report = ThroughputReport(model_name(options), machine, floor, peer=options.peer)
     subjects = [*options.subjects, *options.servers] or list(
         _installed_subjects(checkpoint, report)

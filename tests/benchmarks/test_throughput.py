@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 import pytest
 
+from benchmarks import throughput
 from benchmarks.clients import start_clients
 from benchmarks.isolation import ChildError, isolated, unwind_on_sigterm
 from benchmarks.workload import Trace, Workload
@@ -19,6 +20,17 @@ from exserve.cli.http_client import Endpoint
 def test_a_round_with_less_than_the_whole_work_is_refused(traces):
     with pytest.raises(RuntimeError, match="1 stream"):
         Workload(1).verify(traces)
+
+
+def test_a_model_without_a_floor_is_refused_in_a_line(tmp_path, monkeypatch):
+    from benchmarks.model_types import save_tiny_model  # The children below need no torch.
+
+    save_tiny_model("gpt2", tmp_path)
+    monkeypatch.setattr(sys, "argv", ["throughput", "--model", str(tmp_path)])
+    monkeypatch.setattr(throughput, "unwind_on_sigterm", lambda: None)
+    monkeypatch.setattr(throughput, "isolated", lambda produce, _: produce())
+    with pytest.raises(SystemExit, match="error: A floor needs"):
+        throughput.main()
 
 
 def yield_pid_then(action):
