@@ -201,7 +201,7 @@ class ModelService:
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         if not isinstance(ids, Sequence):
-            raise InvalidRequestError("tokens: should be a list of token ids", "tokens")
+            raise InvalidRequestError.of("tokens", "should be a list of token ids")
         return await self._convert(lambda: self._inputs.prompts.detokenize(ids))
 
     def status(self) -> ReplicaStatus:

@@ -89,7 +89,7 @@ def _is_allowed(mask: TokenMask | None, token_id: int) -> bool:
 
 
 class LogitsProcessorSpec(Protocol):
-    """A processor's settings: small enough to cross the pipe with its request."""
+    """A processor's settings: small enough to cross the socket with its request."""
 
     def build(self, vocabulary: Sequence[bytes], resumed_ids: Sequence[int]) -> LogitsProcessor:
         """Runs beside the engine's thread, so it may be slow as long as it releases the GIL.

@@ -1,1 +1,1 @@
-"""Text to ids and back. This runs in the replica, outside the engine process."""
+"""Text to ids and back. The engine process uses only the stop matcher and reasoning parser."""

@@ -79,15 +79,14 @@ class ChatTemplate:
         Their content is text until `finish`, the last edit before the template.
         """
         if not self.exists:
-            raise InvalidRequestError(
-                "messages: this model has no chat template; send a raw prompt instead, or serve "
-                "it with the chat_template setting (Jinja text, or the path of a file)",
+            raise InvalidRequestError.of(
                 "messages",
+                "this model has no chat template; send a raw prompt instead, or serve it with "
+                "the chat_template setting (Jinja text, or the path of a file)",
             )
         if reserved := self._reserved_names.intersection(prompt.chat_template_kwargs):
-            raise InvalidRequestError(
-                f"chat_template_kwargs: the server sets {min(reserved)}; leave it out",
-                "chat_template_kwargs",
+            raise InvalidRequestError.of(
+                "chat_template_kwargs", f"the server sets {min(reserved)}; leave it out"
             )
         text = self._render(turns, prompt, finish)
         try:

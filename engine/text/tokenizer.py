@@ -200,7 +200,7 @@ class ModelTokenizer:
         return ids, rest
 
     def _continuation(self, to_ids: Callable[[str], list[int]], text: str) -> list[int]:
-        """The ids of text that follows embeddings, which gets no dummy prefix."""
+        """The ids of a suffix, or of text that follows embeddings: neither gets a dummy prefix."""
         if not self._vocabulary.has_prefix_space:
             return to_ids(text)
         return to_ids(_SENTINEL + text)[len(to_ids(_SENTINEL)) :]

@@ -100,7 +100,7 @@ class _Prober:
             text = self._tail([_call_turn({_KEYS[0]: _STRINGS[0]})], tried) or ""
             # A template that pastes the arguments in as they are wants them as JSON text.
             if _NAMES[0] in text and _STRINGS[0] in text and f"{{'{_KEYS[0]}'" not in text:
-                both = self._tail([_call_turn({}, {})], replace(tried, is_parallel=True)) or ""
+                both = self._tail([_call_turn({}, {})], tried) or ""
                 self.conventions = replace(tried, shows_calls=True, is_parallel=_NAMES[1] in both)
                 break
 
