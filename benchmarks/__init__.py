@@ -1,1 +1,1 @@
-"""Measurements of exserve against stock ExLlamaV2. Run them from the root of a checkout."""
+"""Measurements of exserve, alone and beside its peers. Run them from the root of a checkout."""

@@ -43,8 +43,8 @@ def paced_model(
 class PacedRunner:
     device_name = kernel_names = "paced"
 
-    def __init__(self, order: LoadModel) -> None:
-        config = order.config
+    def __init__(self, message: LoadModel) -> None:
+        config = message.config
         cache_tokens = config.cache_tokens or 2**18
         self.limits = EngineLimits(
             page_size=PAGE_SIZE,
@@ -56,7 +56,9 @@ class PacedRunner:
             max_loras=config.max_loras or 8 * config.has_lora_slots,
         )
         self._step_s, self._token_s = map(float, os.environ[_PACE_VARIABLE].split())
-        self._word_ids = [i for i, piece in enumerate(order.vocabulary) if piece.strip().isalpha()]
+        self._word_ids = [
+            i for i, piece in enumerate(message.vocabulary) if piece.strip().isalpha()
+        ]
         self._done_at = 0.0
         self._prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
 
@@ -106,8 +108,8 @@ class PacedRunner:
         return TokenLogprobs(0.0, top)
 
 
-def _load(order: LoadModel) -> EngineCore:
-    return EngineCore(lambda: PacedRunner(order), order.vocabulary, adapters=order.adapters)
+def _load(message: LoadModel) -> EngineCore:
+    return EngineCore(lambda: PacedRunner(message), message.vocabulary, adapters=message.adapters)
 
 
 if __name__ == "__main__":

@@ -86,24 +86,26 @@ def _never_matching(
 ) -> Iterator[list[str]]:
     draft, config = Checkpoint.open(draft_folder), ModelConfig(model=str(draft_folder))
     draft_model = load_draft_model(draft, config, _SETTINGS, draft.architecture.vocab_size)
-    drafters: dict[str, Proposer] = {"lookup": NgramProposer(), "draft model": draft_model}
+    proposers: dict[str, Proposer] = {"lookup": NgramProposer(), "draft model": draft_model}
     (runner, vocab_size), rng = load(folder, _SETTINGS), random.Random(0)
     for workload in map(Workload, options.streams):
         make_requests = partial(random_requests, workload, rng, vocab_size)
-        yield from _compare(f"Random, {workload}", runner, make_requests, drafters, options.repeats)
+        yield from _compare(
+            f"Random, {workload}", runner, make_requests, proposers, options.repeats
+        )
 
 
 def _compare(
     task: str,
     runner: Runner,
     make_requests: Callable[[], list[EngineCoreRequest]],
-    drafters: Mapping[str, Proposer],
+    proposers: Mapping[str, Proposer],
     repeats: int,
 ) -> Iterator[list[str]]:
     """Each round has an empty cache. A speculator lasts through its rounds, as a server's does."""
     speculators: dict[str, Speculator | None] = {"none": None}
-    for name, drafter in drafters.items():
-        speculators[name] = Speculator(drafter, None, _SETTINGS.max_batch_size)
+    for name, proposer in proposers.items():
+        speculators[name] = Speculator(proposer, None, _SETTINGS.max_batch_size)
 
     def play(speculator: Speculator | None) -> float:
         return tokens_per_s(EngineCore(lambda: runner, (), speculator), make_requests())

@@ -45,8 +45,8 @@ class Steps:
         for number, stream in enumerate(workload.sample(self._rng, self._vocab_size)):
             self._engine.submit(number, stream)
         num_tokens = 0
-        while len(news := self._engine.step()) < num_streams:
-            num_tokens += len(news)
+        while len(outputs := self._engine.step()) < num_streams:
+            num_tokens += len(outputs)
             if self._engine.is_idle:
                 raise RuntimeError(f"{workload} never all decoded in one step")
         return self._measure(
