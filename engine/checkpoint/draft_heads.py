@@ -54,20 +54,27 @@ def rounded(
     shared = weights.tensors.get(decoder.embedding.name if is_tied else "lm_head.weight")
     if not head.lm_head and shared and not weights.is_packed("lm_head"):
         own = LinearConfig.one(f"{head.prefix}lm_head", decoder.vocab_size, decoder.hidden_size)
-        if _can_round(own):
-            head = replace(head, lm_head=own)
-            tensors = {**weights.tensors, f"{own.modules[0]}.weight": shared}
-            weights = replace(weights, tensors=tensors)
+        tensors = {**weights.tensors, f"{own.modules[0]}.weight": shared}
+        with_copy = replace(weights, tensors=tensors)
+        if _can_round(own, with_copy):
+            head, weights = replace(head, lm_head=own), with_copy
     modules = frozenset(
         module
-        for linear in filter(_can_round, head.roundable())
-        if not any(map(weights.is_packed, weights.stored_widths(linear)))
+        for linear in head.roundable()
+        if _can_round(linear, weights)
         for module in weights.stored_widths(linear)
     )
-    *quantized, plain = weights.formats
+    quantized = (each for each in weights.formats if each.is_quantized)
+    plain = (each for each in weights.formats if not each.is_quantized)
     format_ = RoundedHead("int4", frozenset(), device, modules)
-    return head, replace(weights, formats=(*quantized, format_, plain))
+    return head, replace(weights, formats=(*quantized, format_, *plain))
 
 
-def _can_round(linear: LinearConfig) -> bool:
-    return not any(size % 8 for size in (*linear.widths, linear.num_inputs))
+def _can_round(linear: LinearConfig, weights: Weights) -> bool:
+    """Whether it is stored plain, and without the padding that EXL3's converter may add."""
+    is_plain = all(
+        not weights.is_packed(module)
+        and weights.tensors[f"{module}.weight"].shape == (width, linear.num_inputs)
+        for module, width in weights.stored_widths(linear).items()
+    )
+    return is_plain and not any(size % 8 for size in (*linear.widths, linear.num_inputs))

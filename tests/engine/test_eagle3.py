@@ -30,6 +30,7 @@ from tests.engine.families.test_recurrent import build
 from tests.engine.test_mtp import Spy, request
 from tests.engine.test_speculation import same_output
 from tests.support.devices import on_each_device
+from tests.support.exl3 import write_exl3
 
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
 SIZES |= {"model_type": "llama", "num_key_value_heads": 1, "max_position_embeddings": 512}
@@ -239,6 +240,22 @@ def test_a_head_changes_neither_the_model_s_dtype_nor_its_matrices(target, tmp_p
             target[1], tmp_path, quantize="fp8", speculation={"quantize_head": is_on}
         )
         assert list(map(checkpoint.weights.is_packed, modules)) == [False, False, is_on, is_on]
+
+
+@pytest.mark.parametrize(("vocab_size", "is_copied"), [(256, True), (248, False)])
+def test_a_head_is_rounded_beside_exl3(vocab_size, is_copied, tmp_path):
+    """EXL3's padding is not rounded, so an LM head that has some is shared as it is."""
+    model = build(AutoModelForCausalLM, MODEL | {"vocab_size": vocab_size})
+    folder = write_exl3(model, tmp_path / "model", plain=("lm_head",))
+    head = saved_head(tmp_path, "specforge")
+    edit_weights(tmp_path, {"lm_head.weight": None})
+    checkpoint, _ = joined(folder, tmp_path)
+    modules = "lm_head", "eagle3.lm_head", "eagle3.layers.0.mlp.up_proj"
+    assert list(map(checkpoint.weights.is_packed, modules)) == [False, is_copied, True]
+    assert bool(checkpoint.architecture.draft_head.lm_head) == is_copied
+    core, asked = open_engine_core(folder, speculation=head.speculation), request(0, (5, 6, 7), 12)
+    same_output(run(core, asked), run(open_engine_core(folder), asked))
+    assert core.stats.num_drafted
 
 
 def test_a_head_on_the_hub_is_inspected_and_fetched(hub, tmp_path_factory):  # noqa: F811
