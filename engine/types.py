@@ -1,4 +1,4 @@
-"""What goes into the engine core, and what comes out. Ids only."""
+"""What goes into the engine core, and what comes out. It holds no text."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

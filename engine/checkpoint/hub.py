@@ -49,7 +49,7 @@ _SMALL_FILES = {
     "config.json",
     "generation_config.json",
     INDEX_NAME,
-    "quantize_config.json",
+    SETTINGS_NAME,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -38,11 +38,6 @@ def family(model_type: str, wrappers: tuple[str, ...] = ()) -> Callable[[Family]
     return register
 
 
-def native_model_types() -> list[str]:
-    _import_families()
-    return sorted(_FAMILIES)
-
-
 def parse_architecture(content: dict[str, Any]) -> Architecture:
     """Interpret `config.json`."""
     content = text_settings(content)

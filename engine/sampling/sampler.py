@@ -116,11 +116,6 @@ class PendingSamples:
                 is_invariant,
             )
 
-    @property
-    def token_ids(self) -> Tensor:
-        """On the device."""
-        return self._token_ids[: self._count]
-
     def read(self) -> list[SamplerOutput | None]:
         logprobs = self._logprobs.read(self._nums_top.values()) if self._logprobs else []
         by_index = {index: (entry,) for index, entry in zip(self._nums_top, logprobs, strict=True)}

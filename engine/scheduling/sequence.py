@@ -96,7 +96,7 @@ class SequenceState:
 
     @property
     def num_uncomputed(self) -> int:
-        """What is left to compute before the next sample. None, if the last one is in flight."""
+        """What is left to compute before the next sample: 0 if the last one is in flight."""
         num_tokens = len(self.token_ids)
         if self._pending_sample is not None and num_tokens + 1 < self.max_len:
             num_tokens += 1

@@ -33,7 +33,6 @@ def test_a_new_family_needs_only_its_own_function(tmp_path, monkeypatch):
 
         return decoder(config, build_layer)
 
-    registry.native_model_types()
     monkeypatch.setitem(registry._FAMILIES, "smollm3", smollm3)
     settings = {"no_rope_layers": [1, 0], "pad_token_id": 0}
     write_tiny_model(tmp_path, model_type="smollm3", architectures=None, **settings)
