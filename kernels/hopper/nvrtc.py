@@ -127,8 +127,11 @@ def compile_cubin(name: str, macros: dict[str, int], *more_options: str) -> tupl
 
 def _cached_cubin(name: str, macros: dict[str, int]) -> bytes:
     """It is kept in Triton's cache, so the same setting moves both."""
-    files = [_FOLDER / f"{name}.cu", *sorted(_FOLDER.glob("*.cuh"))]
-    key = repr((macros, torch.version.cuda, [file.read_text() for file in files]))
+    from cuda.bindings import nvrtc
+
+    # This file has the compiler's options.
+    files = [_FOLDER / f"{name}.cu", *sorted(_FOLDER.glob("*.cuh")), Path(__file__)]
+    key = repr((macros, nvrtc.nvrtcVersion()[1:], [file.read_text() for file in files]))
     folder = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
     file = f"{name}.cubin"
     path = folder.get_file(file) or folder.put(compile_cubin(name, macros)[0], file)

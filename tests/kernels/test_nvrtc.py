@@ -29,3 +29,14 @@ def test_missing_bindings_leave_hopper_to_triton(monkeypatch, caplog):
     monkeypatch.setattr(nvrtc, "can_compile", nvrtc.can_compile.__wrapped__)
     assert not nvrtc.runs_on(SimpleNamespace(is_cuda=True))
     assert "cuda-bindings" in caplog.text
+
+
+def test_machine_code_is_cached_for_one_version_of_the_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    outputs, cubins = iter([b"first", b"second"]), []
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: (next(outputs), ""))
+    for minor in 0, 5, 0:
+        compiler = SimpleNamespace(nvrtcVersion=lambda minor=minor: (0, 13, minor))
+        monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(nvrtc=compiler))
+        cubins.append(nvrtc._cached_cubin("rms_norm", {}))
+    assert cubins == [b"first", b"second", b"first"]
