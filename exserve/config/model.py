@@ -303,7 +303,7 @@ class ModelConfig(ModelScaling):
             )
         if self.has_lora_slots and (self._on_exllamav2 or self.runner == "transformers"):
             raise ValueError(
-                "adapters need the native runner, on one GPU; "
+                "adapters need the native runner, which does not split a model by layer; "
                 "remove runner and gpus_per_replica, or merge the adapter into the model"
             )
         return self

@@ -20,7 +20,7 @@ EXACT = {"deterministic": True}
         ({"runner": "exllamav2", "device": "cpu"}, "needs a GPU", "runner to auto"),
         ({"cache_bits": 4, "attention": "flash-attn"}, "quantized cache", "attention to auto"),
         ({**ADAPTED, "runner": "exllamav2"}, "need the native runner", "remove runner"),
-        ({**ADAPTED, **SPLIT}, "on one GPU", "gpus_per_replica"),
+        ({**ADAPTED, **SPLIT}, "split a model by layer", "gpus_per_replica"),
         ({**SHARDED, **SPLIT}, "splits by layer", "remove gpus_per_replica"),
         ({**SHARDED, "runner": "transformers"}, "does not shard", "runner to auto"),
         ({**SHARDED, "matmul": "exllamav2"}, "takes no shards", "matmul to auto"),
