@@ -19,8 +19,9 @@ from exserve.engine.quantization.base import (
     require,
     weight_formats,
 )
+from exserve.engine.quantization.config import declared_settings
 from exserve.engine.quantization.online import OnlineFormat
-from exserve.engine.quantization.scaled import ScaledFormat, declared_settings
+from exserve.engine.quantization.scaled import ScaledFormat
 from exserve.errors import ModelLoadError
 
 PREFIXES = {"language_model.": "", "model.language_model.": "model.", "model.text_model.": "model."}

@@ -10,12 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from exserve.engine.checkpoint.config import FileSchema, parse
 from exserve.engine.checkpoint.files import other_format
 from exserve.engine.quantization.base import FLOATS, ExpectedTensor, Tensors, length_of
-from exserve.engine.quantization.scaled import (
-    Matrix,
-    ScaledFormat,
-    declared_method,
-    declared_settings,
-)
+from exserve.engine.quantization.config import declared_method, declared_settings
+from exserve.engine.quantization.scaled import Matrix, ScaledFormat
 from exserve.kernels.gemm.layout import packed_gptq_bytes
 
 if TYPE_CHECKING:

@@ -15,15 +15,17 @@ import numpy as np
 from exserve.engine.checkpoint.config import FileSchema, parse
 from exserve.engine.checkpoint.files import other_format
 from exserve.engine.quantization.base import FLOATS, ExpectedTensor, Tensors, require
-from exserve.engine.quantization.scaled import (
-    Matrix,
-    ScaledFormat,
-    by_row,
+from exserve.engine.quantization.config import (
     declared_block_sizes,
     declared_method,
     declared_settings,
     declared_weights,
     declares_fp8_activations,
+)
+from exserve.engine.quantization.scaled import (
+    Matrix,
+    ScaledFormat,
+    by_row,
     expect_scales,
     scale_grid,
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from exserve.engine.quantization.base import ExpectedTensor, Tensors, WeightFormat, length_of
+from exserve.engine.quantization.config import declared_method
 from exserve.errors import ModelLoadError
 from exserve.kernels.gemm.layout import packed_exl2_bytes
 
@@ -31,8 +32,7 @@ class Exl2Format(WeightFormat["Exl2Matrix"]):
 
     @classmethod
     def check_config(cls, config: Mapping[str, Any]) -> bool:
-        declared = config.get("quantization_config")
-        return isinstance(declared, dict) and declared.get("quant_method") == "exl2"
+        return declared_method(config) == "exl2"
 
     def holds(self, module: str, tensors: Tensors) -> bool:
         return f"{module}.q_weight" in tensors or f"{module}.q_groups" in tensors

@@ -14,6 +14,7 @@ from exserve.engine.quantization.base import (
     WeightFormat,
     require,
 )
+from exserve.engine.quantization.config import declared_method
 from exserve.engine.quantization.dense import DenseFormat
 from exserve.errors import ModelLoadError
 from exserve.kernels.exl3.layout import (
@@ -54,11 +55,10 @@ class Exl3Format(WeightFormat["Exl3Matrix"]):
 
     @classmethod
     def check_config(cls, config: Mapping[str, Any]) -> bool:
-        match config.get("quantization_config"):
-            case {"quant_method": str(method)} if method.lower() == "exl3":
-                _refuse_hidden_factors(config)
-                return True
-        return False
+        if declared_method(config) != "exl3":
+            return False
+        _refuse_hidden_factors(config)
+        return True
 
     def holds(self, module: str, tensors: Tensors) -> bool:
         return f"{module}.trellis" in tensors or f"{module}.suh" in tensors

@@ -13,15 +13,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 from exserve.engine.checkpoint.files import other_format
 from exserve.engine.quantization.base import FLOATS, ExpectedTensor, Tensors, require
+from exserve.engine.quantization.config import (
+    declared_block_sizes,
+    declared_method,
+    declared_settings,
+    declares_fp8_activations,
+)
 from exserve.engine.quantization.scaled import (
     Matrix,
     ScaledFormat,
     block_size,
     by_row,
-    declared_block_sizes,
-    declared_method,
-    declared_settings,
-    declares_fp8_activations,
     expect_scales,
     is_transposed_stack,
     scale_grid,

@@ -17,6 +17,7 @@ from exserve.engine.quantization.base import (
     Tensors,
     length_of,
 )
+from exserve.engine.quantization.config import declared_method, declared_settings
 from exserve.engine.quantization.scaled import Matrix, ScaledFormat
 from exserve.errors import ModelLoadError
 from exserve.kernels.gemm.layout import packed_gptq_bytes
@@ -77,23 +78,17 @@ class GptqFormat(ScaledFormat):
         if all(AwqFormat().holds(name.rpartition(".")[0], tensors) for name in names):
             return None
         content = read_json(folder / SETTINGS_NAME) if (folder / SETTINGS_NAME).exists() else {}
-        if isinstance(declared := config.get("quantization_config"), dict):
-            content |= declared
-        return cls._from_settings(content, _stored_widths(tensors))
+        return cls._from_settings(content | declared_settings(config), _stored_widths(tensors))
 
     @classmethod
     def check_config(cls, config: Mapping[str, Any]) -> bool:
-        match config.get("quantization_config"):
-            case {"quant_method": str(method)} if method.lower() in (
-                "gptq",
-                *_AUTO_ROUND,
-            ):
-                content = config["quantization_config"]
-                settings = parse(_Settings, content, "quantization_config")
-                if "awq" not in settings.layout or settings.bits != 4:  # AutoRound writes both.
-                    cls._from_settings(content, set())
-                return True
-        return False
+        if declared_method(config) not in ("gptq", *_AUTO_ROUND):
+            return False
+        content = declared_settings(config)
+        settings = parse(_Settings, content, "quantization_config")
+        if "awq" not in settings.layout or settings.bits != 4:  # AutoRound writes both.
+            cls._from_settings(content, set())
+        return True
 
     @classmethod
     def _from_settings(cls, content: Mapping[str, Any], stored_widths: set[int]) -> Self:

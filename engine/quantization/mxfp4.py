@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from exserve.engine.quantization.base import ExpectedTensor, Tensors, length_of, require
-from exserve.engine.quantization.scaled import Matrix, ScaledFormat, declared_method
+from exserve.engine.quantization.config import declared_method
+from exserve.engine.quantization.scaled import Matrix, ScaledFormat
 
 if TYPE_CHECKING:
     from torch import Tensor

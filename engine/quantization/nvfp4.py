@@ -12,12 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from exserve.engine.checkpoint.files import other_format
 from exserve.engine.quantization.base import FLOATS, ExpectedTensor, Tensors, require
-from exserve.engine.quantization.scaled import (
-    Matrix,
-    ScaledFormat,
-    declared_method,
-    declared_settings,
-)
+from exserve.engine.quantization.config import declared_method, declared_settings
+from exserve.engine.quantization.scaled import Matrix, ScaledFormat
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,8 +7,8 @@ The tensors tell which modules a file left plain, and which scheme each of the o
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from exserve.engine.checkpoint.files import StoredTensor
 from exserve.engine.quantization.base import ExpectedTensor, Tensors, WeightFormat, require
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from exserve.kernels.scaled import ScaledMatrix
 
 Matrix: TypeAlias = "ScaledMatrix | GptqMatrix"
-
-_USUAL_BLOCK_SIZE = 128
 
 
 class ScaledFormat(WeightFormat[Matrix]):
@@ -95,56 +93,6 @@ class ScaledFormat(WeightFormat[Matrix]):
         if len(packed) == len(matrices) and dtype == torch.float16:
             return gptq_linear(packed, bias)
         return scaled_linear([ScaledMatrix.of(each) for each in matrices], bias)
-
-
-def declared_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Wrapped models may keep them with their text model, and early files under another name."""
-    text = config.get("text_config")
-    for section in config, text if isinstance(text, dict) else {}:
-        for key in "quantization_config", "compression_config":
-            if isinstance(settings := section.get(key), dict):
-                return settings
-    return {}
-
-
-def declared_method(config: Mapping[str, Any]) -> str:
-    return str(declared_settings(config).get("quant_method")).lower()
-
-
-def declared_weights(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [each for each in _declared_in_groups(config, "weights") if each]
-
-
-def _declared_in_groups(config: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """That field of each of compressed-tensors' `config_groups`, empty where a group lacks it."""
-    groups = declared_settings(config).get("config_groups")
-    schemes = groups.values() if isinstance(groups, dict) else ()
-    found = (each.get(key) for each in schemes if isinstance(each, dict))
-    return [each if isinstance(each, dict) else {} for each in found]
-
-
-def declares_fp8_activations(config: Mapping[str, Any]) -> bool:
-    """For all its quantized matrices, since `activation_bits` applies to them all."""
-    settings, method = declared_settings(config), declared_method(config)
-    if method in ("fp8", "fbgemm_fp8", "mxfp8"):
-        return settings.get("activation_scheme", "dynamic") in ("dynamic", "static")
-    if method.startswith("modelopt") and settings.get("quant_algo"):
-        algorithm = str(settings["quant_algo"]).upper()
-        return "FP8" in algorithm and not algorithm.endswith("_WO")  # Weight-only.
-    inputs = _declared_in_groups(config, "input_activations")
-    are_fp8 = [(each.get("type"), each.get("num_bits")) == ("float", 8) for each in inputs]
-    return bool(are_fp8) and all(are_fp8)
-
-
-def declared_block_sizes(config: Mapping[str, Any]) -> tuple[int, ...]:
-    """The sizes of groups and blocks that the config names, for those that leave a remainder."""
-    named = [declared_settings(config).get("weight_block_size")]
-    for weights in declared_weights(config):
-        named += [weights.get("block_structure"), [weights.get("group_size")]]
-    sizes = {
-        size for each in named if isinstance(each, list) for size in each if isinstance(size, int)
-    }
-    return tuple(sorted(size for size in sizes if size > 0)) or (_USUAL_BLOCK_SIZE,)
 
 
 def block_size(size: int, count: int, declared: Collection[int]) -> int | None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from exserve.engine.checkpoint.checkpoint import Checkpoint
+from exserve.engine.checkpoint.files import read_header
 from exserve.engine.quantization.gptq import GptqFormat
 from tests.checkpoint.support import edit_json, edit_weights, refusal
 from tests.support.gptq_packer import quantize_folder
@@ -47,6 +48,14 @@ def test_the_settings_may_be_in_either_file(folder, own, declared, expected):
         (folder / SETTINGS).write_text(json.dumps(own))
     edit_json(folder / "config.json", quantization_config=declared)
     assert Checkpoint.open(folder).weights.formats[0] == expected
+
+
+def test_a_wrapped_model_may_keep_the_settings_with_its_text_model(folder):
+    (folder / SETTINGS).unlink()
+    declared = {"checkpoint_format": "gptq_v2", "group_size": 64}
+    config = {"text_config": {"quantization_config": declared}}
+    tensors = read_header(folder / "model.safetensors")
+    assert GptqFormat.detect(folder, config, tensors) == GptqFormat(0, 64)
 
 
 def test_settings_left_beside_plain_weights_are_ignored(tmp_path):

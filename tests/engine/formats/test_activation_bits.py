@@ -10,8 +10,8 @@ from exserve.config import ModelConfig, SpeculationConfig
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.loading import draft_config
 from exserve.engine.quantization.activations import choose_activation_bits
+from exserve.engine.quantization.config import declares_fp8_activations
 from exserve.engine.quantization.fp8 import Fp8Format
-from exserve.engine.quantization.scaled import declares_fp8_activations
 from exserve.engine.types import EngineCoreRequest
 from exserve.errors import ConfigError, ModelLoadError
 from tests.checkpoint.support import edit_weights

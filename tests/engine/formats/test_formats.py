@@ -375,6 +375,9 @@ def test_what_is_not_served_is_named_from_the_config_alone(declared, name, tmp_p
 
 def test_what_is_served_passes_that_check(mixed):
     auto_round = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
-    for declared in rotated("weight_input"), auto_round, *(each[3] for each in CASES.values()):
+    served = [{"quant_method": name} for name in ("exl2", "exl3", "gptq")]
+    served += [rotated("weight_input"), auto_round, *(each[3] for each in CASES.values())]
+    for declared in served:
         check_declared_format({"quantization_config": declared})
+        check_declared_format({"text_config": {"quantization_config": declared}})
     check_declared_format(json.loads((mixed[0] / "config.json").read_text()))
