@@ -100,9 +100,10 @@ def _open_model(model: str, flags: Flags, address: str | None) -> Iterator[BaseC
 
 
 def _connect(name: str, flags: Flags, address: str) -> BaseClient:
-    if given := [key for key, value in vars(flags).items() if value and key != "app_name"]:
-        flag = given[0].replace("_", "-")
-        raise ConfigError(f"--{flag}: with --address, the model runs as it was deployed; omit it")
+    for key, value in vars(flags).items():
+        if value is not None and key != "app_name":
+            flag = ("--no-" if value is False else "--") + key.replace("_", "-")
+            raise ConfigError(f"{flag}: with --address, the model runs as it was deployed; omit it")
     check_address(address)
     import ray
 

@@ -125,6 +125,16 @@ def test_a_json_array_is_refused_as_a_whole(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "flag"),
+    [({"cache_bits": "8"}, "--cache-bits"), ({"deterministic": False}, "--no-deterministic")],
+)
+def test_a_deployed_model_takes_no_settings(tmp_path, given, flag):
+    (source := tmp_path / "in.jsonl").write_text(CLEAN)
+    with pytest.raises(exserve.ConfigError, match=f"{flag}: with --address, the model runs"):
+        command.batch("tiny", source, tmp_path / "out.jsonl", Flags(**given), address="")
+
+
+@pytest.mark.parametrize(
     "content",
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
