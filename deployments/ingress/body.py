@@ -179,4 +179,4 @@ def count_values(name: str, value: Any, max_depth: float = math.inf) -> int:
 
 def _field_error(name: str, reason: str) -> InvalidRequestError:
     shown = quoted(name)[1:-1]
-    return InvalidRequestError(f"{shown}: {reason}", shown)
+    return InvalidRequestError.of(shown, reason)

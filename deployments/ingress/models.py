@@ -58,7 +58,7 @@ class ModelRegistry:
             return candidates[0]
         cure = f"choose from {', '.join(usable)}" if usable else "this key may use none"
         if not name:
-            raise InvalidRequestError(f"model: is required; {cure}", "model")
+            raise InvalidRequestError.of("model", f"is required; {cure}")
         raise ModelNotFoundError(f"model: {quoted(name)} is not served; {cure}")
 
     @asynccontextmanager

@@ -78,8 +78,8 @@ class ChatDialect(OpenAIDialect):
     @staticmethod
     def parse(body: Json, config: IngressConfig) -> ApiRequest:
         if body.get("messages") is None:
-            raise InvalidRequestError(
-                "messages: is required; a raw prompt goes to /v1/completions", "messages"
+            raise InvalidRequestError.of(
+                "messages", "is required; a raw prompt goes to /v1/completions"
             )
         fields, options, aliases = read_fields(body, HONOURED, REFUSED, CHAT_ALIASES)
         custom_tools = as_functions(fields)
@@ -91,7 +91,7 @@ class ChatDialect(OpenAIDialect):
             fields["logprobs"] = asked.top_logprobs
             aliases.setdefault("logprobs", "top_logprobs")
         elif asked.top_logprobs:
-            raise InvalidRequestError("top_logprobs: needs logprobs to be true", "top_logprobs")
+            raise InvalidRequestError.of("top_logprobs", "needs logprobs to be true")
         variables = fields.get("chat_template_kwargs", {})
         if asked.enable_thinking is not None and isinstance(variables, dict):
             fields["chat_template_kwargs"] = {"enable_thinking": asked.enable_thinking, **variables}

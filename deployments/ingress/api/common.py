@@ -226,8 +226,8 @@ def _require_neutral(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
     in_quotes = [to_json(each) for each in neutral if isinstance(each, int)]
     if value not in (*neutral, *in_quotes):
         cure = f"leave it out, or send {to_json(neutral[0])}" if neutral else "leave it out"
-        raise InvalidRequestError(
-            f"{name}: is not supported here; {cure}", name, "unsupported_parameter"
+        raise InvalidRequestError.of(
+            name, f"is not supported here; {cure}", "unsupported_parameter"
         )
 
 

@@ -52,9 +52,9 @@ def _prompts(prompt: Any, max_prompts: int) -> list[Any]:
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
         return [prompt]
     if len(prompt) > max_prompts:
-        raise InvalidRequestError(f"prompt: send at most {max_prompts} prompts at once", "prompt")
+        raise InvalidRequestError.of("prompt", f"send at most {max_prompts} prompts at once")
     if None in prompt:
-        raise InvalidRequestError("prompt: a list of prompts cannot hold null", "prompt")
+        raise InvalidRequestError.of("prompt", "a list of prompts cannot hold null")
     return prompt
 
 
@@ -104,8 +104,8 @@ class CompletionsDialect(OpenAIDialect):
     @staticmethod
     def parse(body: Json, config: IngressConfig) -> ApiRequest:
         if body.get("prompt") is None and body.get("prompt_embeds") is None:
-            raise InvalidRequestError(
-                "prompt: is required; messages go to /v1/chat/completions", "prompt"
+            raise InvalidRequestError.of(
+                "prompt", "is required; messages go to /v1/chat/completions"
             )
         fields, options, aliases = read_fields(body, HONOURED, REFUSED, COMPLETION_ALIASES)
         if isinstance(switch := fields.get("logprobs"), bool):  # As a chat spells it.
