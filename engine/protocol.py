@@ -8,11 +8,11 @@ engine sends one `EngineCoreOutputs` a step, or a heartbeat when idle.
 import pickle
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.adapter import LoraAdapter
+from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.types import EngineCoreOutput, EngineCoreRequest, SchedulerStats
 
 HEADER = struct.Struct("<Q")
@@ -21,11 +21,12 @@ HEADER = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class LoadModel:
-    folder: Path
+    checkpoint: Checkpoint
+    """As its files have it. To parse them itself, the engine would import for seconds longer."""
     config: ModelConfig
     vocabulary: tuple[bytes, ...]
     """Each token's bytes. Ids beyond these are never sampled."""
-    draft_folder: Path | None = None
+    draft: Checkpoint | None = None
     adapters: tuple[LoraAdapter, ...] = ()
     num_threads: int | None = None
     """For torch, in an engine that was started before the number was known."""

@@ -45,6 +45,8 @@ logger = logging.getLogger(__name__)
 PR_SET_PDEATHSIG = 1
 MAX_READ_S = 0.05
 _ADAPTER_POLL_S = 0.01
+_STANDBY_S = 10
+"""An engine that gets no model in this time stands by for one that sleeps."""
 _MAX_RECV_BYTES = 2**20
 _GPU_DRIVER = Path("/dev/nvidiactl")
 
@@ -67,12 +69,16 @@ class Pipe:
             self._read_part()
         return self._take()
 
+    def wait(self, timeout_s: float) -> bool:
+        """Whether a message has begun to arrive by then."""
+        return bool(self._frame or self._poller.poll(timeout_s * 1000))
+
     def messages(self, timeout_s: float) -> Iterator[Message]:
         """Those that have begun to arrive, after waiting up to `timeout_s` for the first.
 
         It stops after `MAX_READ_S`, even inside a message, so that a flood holds up no step.
         """
-        if not (self._frame or self._poller.poll(timeout_s * 1000)):
+        if not self.wait(timeout_s):
             return
         deadline = time.monotonic() + MAX_READ_S
         while (left_s := deadline - time.monotonic()) > 0:
@@ -139,8 +145,8 @@ def import_libraries() -> None:
             with contextlib.suppress(ImportError, AttributeError):
                 # Before its first launch Triton hashes its own 400 MB, which needs no GIL.
                 pool.submit(importlib.import_module("triton.runtime.cache").triton_key)
-        # Most of a config class's imports are the same for every family.
-        importlib.import_module("transformers.models.llama.configuration_llama")
+        for name in "configuration_utils", "modeling_rope_utils":
+            importlib.import_module(f"transformers.{name}")
     gc.freeze()
     gc.enable()
 
@@ -152,7 +158,6 @@ def import_loader(
     """`on_failure` hears why another rank is lost, just before this process ends."""
     import torch
 
-    from exserve.engine.checkpoint.checkpoint import Checkpoint
     from exserve.engine.loading import choose_device, load_encoder_core, load_engine_core
     from exserve.engine.parallel.ranks import end_process
 
@@ -162,14 +167,11 @@ def import_loader(
         end_process(reason)
 
     def load(message: LoadModel) -> EngineCore | EncoderCore:
-        config = message.config
+        checkpoint, config, draft = message.checkpoint, message.config, message.draft
         if message.num_threads:
             torch.set_num_threads(message.num_threads)
         choose_device(config)  # It starts CUDA, which is a phase of its own.
         startup.lap("device")
-        draft = Checkpoint.open(message.draft_folder) if message.draft_folder else None
-        checkpoint = Checkpoint.open(message.folder)
-        startup.lap("checkpoint")
         if not checkpoint.architecture.kv_cache_specs:
             return load_encoder_core(checkpoint, config)
         return load_engine_core(
@@ -234,6 +236,11 @@ def main(load: Loader | None = None) -> None:
             load = import_loader(
                 lambda: pipe.send(WarmingUp()), lambda reason: pipe.send(Failed(reason))
             )
+            startup.lap("imports")
+            if not pipe.wait(_STANDBY_S):
+                startup.lap("waiting")
+                # A vision tower or transformers' modules would need most of what this imports.
+                importlib.import_module("transformers.models.llama.configuration_llama")
         run(pipe, load)
 
 

@@ -33,14 +33,15 @@ def download(config: ModelConfig, on_download: Callable[[], object]) -> ModelCon
 
 
 def read_files(config: ModelConfig) -> ModelFiles:
-    checkpoint, tokenizer = read_model(config)
+    stored = Checkpoint.open(locate(config.model))
+    checkpoint, tokenizer = read_model(stored, config)
     draft, adapters = find_draft_model(config, tokenizer), read_adapters(config, checkpoint)
-    message = LoadModel(checkpoint.folder, config, tokenizer.vocabulary, draft, adapters)
+    message = LoadModel(stored, config, tokenizer.vocabulary, draft, adapters)
     return ModelFiles(checkpoint, tokenizer, message)
 
 
-def read_model(config: ModelConfig) -> tuple[Checkpoint, ModelTokenizer]:
-    checkpoint = Checkpoint.open(locate(config.model)).with_settings(config)
+def read_model(stored: Checkpoint, config: ModelConfig) -> tuple[Checkpoint, ModelTokenizer]:
+    checkpoint = stored.with_settings(config)
     check_sharding(checkpoint, config)
     tokenizer = ModelTokenizer(
         checkpoint.folder,
@@ -70,7 +71,7 @@ def check_text_files(config: ModelConfig, folder: Path) -> None:
         check_own_templates(folder)
 
 
-def find_draft_model(config: ModelConfig, tokenizer: ModelTokenizer) -> Path | None:
+def find_draft_model(config: ModelConfig, tokenizer: ModelTokenizer) -> Checkpoint | None:
     if not (config.speculation and (name := config.speculation.draft_model)):
         return None
     draft = Checkpoint.open(locate(name))
@@ -78,7 +79,7 @@ def find_draft_model(config: ModelConfig, tokenizer: ModelTokenizer) -> Path | N
         raise ModelLoadError(
             f"draft_model {name!r} has another tokenizer than the model: choose one of its family"
         )
-    return draft.folder
+    return draft
 
 
 def have_same_tokens(first: ModelTokenizer, second: ModelTokenizer) -> bool:

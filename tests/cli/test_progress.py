@@ -6,6 +6,7 @@ from rich.console import Console
 
 from exserve.cli.console import Progress, size
 from exserve.config import ModelConfig
+from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.frontend.engine_client import EngineCoreClient
 from exserve.engine.frontend.engine_process import WORKER_VARIABLE
 from exserve.engine.protocol import LoadModel
@@ -83,7 +84,7 @@ def test_an_engine_tells_its_replica_of_the_warm_up(tmp_path, tiny_folder, monke
     async def load():
         engine = await EngineCoreClient.spawn(hide_gpus=True)
         try:
-            order = LoadModel(tiny_folder, ModelConfig(model="m"), ())
+            order = LoadModel(Checkpoint.open(tiny_folder), ModelConfig(model="m"), ())
             await engine.open(order, lambda: phases.append("warming up"))
         finally:
             await engine.close()

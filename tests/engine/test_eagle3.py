@@ -267,7 +267,7 @@ def test_a_head_on_the_hub_is_inspected_and_fetched(hub, tmp_path_factory):  # n
 
 def test_a_head_needs_no_tokenizer(target, tmp_path):
     config = ModelConfig(model=str(target[1]), speculation=saved_head(tmp_path).speculation)
-    assert find_draft_model(config, None) == tmp_path
+    assert find_draft_model(config, None).folder == tmp_path
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,19 @@
 
 import asyncio
 import os
+import pickle
+import shutil
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from exserve import ModelConfig, ModelLoadError, UnavailableError
+from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.frontend.engine_client import EngineCoreClient
+from exserve.engine.frontend.model_files import read_files
 from exserve.engine.frontend.service import ModelService
 from exserve.engine.protocol import LoadModel
 from tests.frontend.scripted import Reader, accepted
@@ -58,11 +63,24 @@ async def test_a_missing_model_is_one_line(tmp_path):
         await ModelService.start(ModelConfig(model=str(tmp_path / "nothing-here")))
 
 
-async def test_the_engine_s_own_load_error_is_passed_on(config, tmp_path):
+async def test_the_engine_s_own_load_error_is_passed_on(config, tiny_folder, tmp_path):
+    checkpoint = Checkpoint.open(shutil.copytree(tiny_folder, tmp_path / "gone"))
+    shutil.rmtree(checkpoint.folder)
     engine = await EngineCoreClient.spawn(hide_gpus=True)
     with pytest.raises(ModelLoadError, match="safetensors"):
-        await engine.open(LoadModel(tmp_path, config, ()))
+        await engine.open(LoadModel(checkpoint, config, (b"a",)))
     await engine.close()
+
+
+def test_the_native_runner_loads_without_the_slow_half_of_transformers(config):
+    code = (
+        "import pickle, sys; from exserve.engine import worker; worker.import_libraries(); "
+        "worker.import_loader()(pickle.load(sys.stdin.buffer)); print(*sys.modules)"
+    )
+    message = pickle.dumps(read_files(config).message)
+    modules = subprocess.check_output([sys.executable, "-c", code], input=message).decode().split()
+    assert "exserve.engine.models.decoder" in modules
+    assert not {"sympy", "torch._dynamo", "transformers.models.llama"} & set(modules)
 
 
 async def test_the_engine_imports_from_this_process_s_path(config, tmp_path, monkeypatch):

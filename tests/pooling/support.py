@@ -30,7 +30,8 @@ def folder_of(repo) -> Path:
 def pooled_here(folder, texts, device="cpu"):
     """The engine's rows, before any normalizing, with no second process."""
     checkpoint, config = Checkpoint.open(folder), ModelConfig(model=str(folder), device=device)
-    core = import_loader()(LoadModel(folder, config, (b"",) * checkpoint.architecture.vocab_size))
+    vocabulary = (b"",) * checkpoint.architecture.vocab_size
+    core = import_loader()(LoadModel(checkpoint, config, vocabulary))
     inputs = PoolingInputs(checkpoint, checkpoint.pooling, config, core.limits.context_len)
     requests = [
         EngineCoreRequest(i, tokens.ids, 0, wants_hidden_state=True)
