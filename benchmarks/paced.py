@@ -15,6 +15,7 @@ import numpy as np
 
 from exserve.engine import worker
 from exserve.engine.checkpoint.adapter import LoraAdapter
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.core import EngineCore
 from exserve.engine.frontend.engine_process import WORKER_VARIABLE
 from exserve.engine.protocol import LoadModel
@@ -81,12 +82,16 @@ class PacedRunner:
 
         return wait
 
-    def add_adapter(self, number: int, adapter: LoraAdapter) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+    def add_adapter(self, number: int, adapter: LoraAdapter) -> Future[bool]:
+        return _done()
 
     def remove_adapter(self, number: int) -> None:
+        pass
+
+    def resize_slots(self, limits: LoraLimits) -> Future[bool]:
+        return _done()
+
+    def end_resizing(self, has_succeeded: bool) -> None:
         pass
 
     def check_device(self) -> None:
@@ -106,6 +111,12 @@ class PacedRunner:
         """As costly as a model's: pickle would send a shared object only once."""
         top = tuple((id_, -rank / 7) for rank, id_ in enumerate(self._word_ids[:num_top]))
         return TokenLogprobs(0.0, top)
+
+
+def _done() -> Future[bool]:
+    done: Future[bool] = Future()
+    done.set_result(True)
+    return done
 
 
 def _load(message: LoadModel) -> EngineCore:

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from exserve.engine.lora_resizing import SlotResizing
 from exserve.engine.processors import LogitsProcessor
 from exserve.engine.prompt_embeds import PromptEmbedsTable
 from exserve.engine.runners.base import Runner, RunnerOutput, SamplerOutput, SamplingMetadata
@@ -21,6 +22,7 @@ from exserve.errors import DeadEndError
 
 if TYPE_CHECKING:
     from exserve.engine.checkpoint.adapter import LoraAdapter
+    from exserve.engine.checkpoint.lora_limits import LoraLimits
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +84,7 @@ class EngineCore:
         self._adapters: set[int] = set()
         self._removed_adapters: set[int] = set()
         """They stay until their requests have ended."""
+        self._resizing: SlotResizing | None = None
         for number, adapter in enumerate(adapters, 1):
             self.add_adapter(number, adapter).result()
 
@@ -129,10 +132,19 @@ class EngineCore:
             self._scheduler.remove(sequence)
             self._masks.remove(sequence)
 
-    def add_adapter(self, number: int, adapter: "LoraAdapter") -> Future[Any]:
-        """Under a number that is new. No request may name it until the future has succeeded."""
+    def add_adapter(
+        self, number: int, adapter: "LoraAdapter", slots: "LoraLimits | None" = None
+    ) -> Future[Any]:
+        """Under a number that is new. No request may name it until the future has succeeded.
+
+        slots: larger ones, if it needs those. Then the future waits for calls of `step`.
+        """
         self._adapters.add(number)
-        return self._runner.add_adapter(number, adapter)
+        reading = self._runner.add_adapter(number, adapter)
+        if slots is None:
+            return reading
+        self._resizing = SlotResizing(self._runner, self._scheduler, slots, reading)
+        return self._resizing.outcome
 
     def remove_adapter(self, number: int) -> None:
         self._adapters.remove(number)
@@ -146,6 +158,8 @@ class EngineCore:
             self._start_compiled()
         if self._removed_adapters:
             self._drop_unused_adapters()
+        if self._resizing and not self._resizing.outcome.done():
+            self._resizing.take_turn(bool(self._sequences))
         self._masks.compute_deferred()
         if self._speculator and self._speculator.drafts_on_device:
             self._speculate_with_overlap(self._speculator)

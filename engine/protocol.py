@@ -13,6 +13,7 @@ from typing import Any
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.adapter import LoraAdapter
 from exserve.engine.checkpoint.checkpoint import Checkpoint
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.types import EngineCoreOutput, EngineCoreRequest, SchedulerStats
 
 HEADER = struct.Struct("<Q")
@@ -50,6 +51,8 @@ class AddAdapter:
 
     number: int
     adapter: LoraAdapter
+    slots: LoraLimits | None = None
+    """Larger ones to make first, if it does not fit the engine's."""
 
 
 @dataclass(frozen=True)

@@ -122,8 +122,8 @@ def serve(pipe: Pipe, core: EngineCore | EncoderCore, heartbeat_s: float) -> Non
                 case AbortRequests(request_ids):
                     for request_id in request_ids:
                         core.abort_request(request_id)
-                case AddAdapter(number, adapter) if isinstance(core, EngineCore):
-                    reading = core.add_adapter(number, adapter)
+                case AddAdapter(number, adapter, slots) if isinstance(core, EngineCore):
+                    reading = core.add_adapter(number, adapter, slots)
                 case RemoveAdapter(number) if isinstance(core, EngineCore):
                     core.remove_adapter(number)
         adapter_error = None

@@ -53,7 +53,7 @@ _MAX_RUNNING_REQUESTS = 16_384
 _RETRY_S = 1
 
 LIVE_SETTINGS = frozenset({*Scaling.model_fields, "adapters"})
-"""These change with no restart, as long as the model has slots for adapters before and after."""
+"""These change with no restart."""
 
 logger = logging.getLogger("ray.serve")
 
@@ -76,8 +76,7 @@ class ReplicaActor:
             written.adapters,
             import_transformers_without_torch,
         )
-        if written.has_lora_slots:
-            self._following = asyncio.create_task(self._follow_adapters(written))
+        self._following = asyncio.create_task(self._follow_adapters(written))
         self._was_called = False
         tune_interpreter()
         this_replica.describe = self._service.status
@@ -154,7 +153,7 @@ class ReplicaActor:
 
 
 def _fixed_settings(config: ModelConfig) -> dict[str, Any]:
-    return config.model_dump(exclude=set(LIVE_SETTINGS)) | {"slots": config.has_lora_slots}
+    return config.model_dump(exclude=set(LIVE_SETTINGS))
 
 
 def _enter_phase(phase: str) -> None:
@@ -219,7 +218,7 @@ class ReplicaDeployment:
         }
         deployment = serve.deployment(**options)(ReplicaActor)
         fixed = config.model_copy(update={"adapters": {}})
-        return pin_version(deployment, fixed, config.has_lora_slots).bind(config)
+        return pin_version(deployment, fixed).bind(config)
 
     def _scaling_options(self, config: ModelConfig) -> dict[str, Any]:
         options = scaling_options(config)

@@ -43,23 +43,28 @@ class LoraLimits:
             rank = config.max_lora_rank or max(ranks.values(), default=MIN_DEFAULT_RANK)
             ranks = {module: rank for each in decoder.linears for module in each.modules}
         # The spare slot lets a replacement start while the old adapter's requests finish.
-        num_slots = config.max_loras or min(max(len(adapters), 1) + 1, MAX_DEFAULT_SLOTS)
+        num_adapters = max(len(adapters), len(config.adapters), 1)
+        num_slots = config.max_loras or min(num_adapters + 1, MAX_DEFAULT_SLOTS)
         limits = cls(num_slots, ranks)
         for adapter in adapters:
-            limits.check(adapter)
+            if not limits.fits(adapter):
+                lora = max(adapter.loras, key=lambda each: each.rank)
+                raise ModelLoadError(
+                    f"cannot load the adapter {adapter.name!r}: it has rank {lora.rank} on "
+                    f"{lora.module!r}, where the model's slots have room for "
+                    f"{config.max_lora_rank}; set max_lora_rank to {lora.rank}"
+                )
         if config.deterministic:
             return cls(num_slots, {name: rank + -rank % RANK_STEP for name, rank in ranks.items()})
         return limits
 
-    def check(self, adapter: LoraAdapter) -> None:
-        for lora in adapter.loras:
-            if lora.rank > (room := self.ranks.get(lora.module, 0)):
-                highest = max(each.rank for each in adapter.loras)
-                raise ModelLoadError(
-                    f"cannot load the adapter {adapter.name!r}: it has rank {lora.rank} on "
-                    f"{lora.module!r}, where the model's slots have room for {room}; set "
-                    f"max_lora_rank to {max(highest, *self.ranks.values(), 1)}"
-                )
+    def fits(self, adapter: LoraAdapter) -> bool:
+        return all(lora.rank <= self.ranks.get(lora.module, 0) for lora in adapter.loras)
+
+    def __or__(self, other: Self) -> Self:
+        """Room for whatever fits either."""
+        ranks = {name: max(rank, self.ranks.get(name, 0)) for name, rank in other.ranks.items()}
+        return type(self)(max(self.num_slots, other.num_slots), {**self.ranks, **ranks})
 
     def stack_size(self, linear: LinearConfig) -> int:
         """The ranks of a linear layer's stack, with its padding."""

@@ -10,6 +10,7 @@ from exserve.engine.checkpoint.adapter import MERGE_IT, LoraAdapter
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.frontend.engine_client import EngineCoreClient
+from exserve.engine.frontend.model_files import check_takes_adapters
 from exserve.engine.protocol import AddAdapter, RemoveAdapter
 from exserve.errors import InvalidRequestError, ModelLoadError
 from exserve.status import adapters_version
@@ -37,7 +38,7 @@ class AdapterRegistry:
         self._text_only = {n for n, each in enumerate(adapters, 1) if each.changes_tower}
         self.errors: dict[str, str] = {}
         self.version = adapters_version(sources)
-        self._checkpoint, self._engine = checkpoint, engine
+        self._config, self._checkpoint, self._engine = config, checkpoint, engine
         self._limits = LoraLimits.choose(checkpoint, config, adapters)
         self._default = config.defaults.get("adapter")
         self._sources, self._wanted = dict(sources), sources
@@ -105,21 +106,34 @@ class AdapterRegistry:
     async def _add(self, name: str, source: str) -> str:
         """Returns why it could not be added, or else nothing."""
         try:
-            adapter = await asyncio.to_thread(LoraAdapter.open, name, source, self._checkpoint)
-            self._limits.check(adapter)
+            adapter, slots = await asyncio.to_thread(self._open, name, source)
         except ModelLoadError as error:
             return str(error)
         except Exception as error:
             logger.exception("Could not read the adapter %r.", name)
             return f"cannot load the adapter {name!r}: {error!r}"
         number, self._answer = next(self._numbers), asyncio.get_running_loop().create_future()
-        self._engine.send(AddAdapter(number, adapter))
+        self._engine.send(AddAdapter(number, adapter, slots))
         if reason := self._failure or await self._answer:
             self._engine.send(RemoveAdapter(number))
             return reason
+        self._limits = slots or self._limits
         if adapter.changes_tower:
             self._text_only.add(number)
         if name in self.by_name:
             self._engine.send(RemoveAdapter(self.by_name[name][0]))
         self.by_name[name], self._sources[name] = (number, adapter.digest), source
         return ""
+
+    def _open(self, name: str, source: str) -> tuple[LoraAdapter, LoraLimits | None]:
+        """With the larger slots that it needs, if any. Requests may still use the present ones."""
+        checkpoint, config = self._checkpoint, self._config
+        config = config.model_copy(update={"adapters": dict(self._wanted) or {name: source}})
+        check_takes_adapters(config, checkpoint)
+        if checkpoint.architecture.decoder is None:
+            reason = f"it needs the native runner, which lacks this architecture; {MERGE_IT}"
+            raise ModelLoadError(f"cannot load the adapter {name!r}: {reason}")
+        adapter = LoraAdapter.open(name, source, checkpoint)
+        if self._limits.fits(adapter):
+            return adapter, None
+        return adapter, self._limits | LoraLimits.choose(checkpoint, config, [adapter])

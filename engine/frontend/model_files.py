@@ -52,12 +52,16 @@ def read_model(stored: Checkpoint, config: ModelConfig) -> tuple[Checkpoint, Mod
     return checkpoint, tokenizer
 
 
-def read_adapters(config: ModelConfig, checkpoint: Checkpoint) -> tuple[LoraAdapter, ...]:
+def check_takes_adapters(config: ModelConfig, checkpoint: Checkpoint) -> None:
     if config.has_lora_slots and checkpoint.pooling_under(config):
         raise ModelLoadError(
             "A model that embeds or reranks takes no adapters: merge one into the weights, and "
             "leave adapters, max_loras and max_lora_rank out"
         )
+
+
+def read_adapters(config: ModelConfig, checkpoint: Checkpoint) -> tuple[LoraAdapter, ...]:
+    check_takes_adapters(config, checkpoint)
     sources = config.adapters.items()
     adapters = tuple(LoraAdapter.open(name, source, checkpoint) for name, source in sources)
     LoraLimits.choose(checkpoint, config, adapters)  # It refuses one above `max_lora_rank`.

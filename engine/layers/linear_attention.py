@@ -190,10 +190,10 @@ class LinearAttention:
         if self._gate_weight is None:
             return projected[..., self._params.projected_width :]
         gates = self._gate_linear(x) if self._gate_linear else GateProjection(x, self._gate_weight)
-        if adapters is None or self._gate_loras is None:
+        if adapters is None or not (stack := self._gate_loras and self._gate_loras()):
             return gates
         gates = gates() if isinstance(gates, GateProjection) else gates
-        self._backend.add_lora(gates[0], x, self._gate_loras, adapters)
+        self._backend.add_lora(gates[0], x, stack, adapters)
         return gates
 
 

@@ -2,12 +2,13 @@
 
 The slots of one linear layer are stacked along the rank axis, and each rank names its owner, so
 a launch has the same shape for any mix of adapters. A slot is overwritten in place, so CUDA graphs
-stay valid.
+stay valid until the slots are resized.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Protocol, runtime_checkable
+from functools import cache
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,22 +23,23 @@ from exserve.kernels.linear import ActivatingLinear, DenseLinear, Fp8Linear, Fus
 from exserve.kernels.metadata import LORA_PANEL, LoraLayout, LoraMatrix, LoraStack
 
 _NO_OWNER = -1
+_T = TypeVar("_T")
 
 Factors = Mapping[str, tuple[Tensor, Tensor]]
 """An adapter on the host. By module, `[rank, inputs]` and the scaled `[outputs, rank]`."""
+GetStack = Callable[[], LoraStack | None]
+"""A linear layer's stack at present, if it has one."""
 
 
 class LoraLinear:
     """A `Linear`, and the adapters that change it."""
 
-    def __init__(self, linear: Linear, stack: LoraStack | None, add_lora: AddLora) -> None:
+    def __init__(self, linear: Linear, stack: GetStack, add_lora: AddLora) -> None:
         self.order = linear.order
         self.activating = linear if isinstance(linear, ActivatingLinear) else None
         self._fusing = linear if isinstance(linear, FusingLinear) else None
         self._fp8 = linear if isinstance(linear, Fp8Linear) else None
-        self._linear = linear
-        self._stack = stack and stack._replace(runs_beside_gemm=not isinstance(linear, DenseLinear))
-        self._add_lora = add_lora
+        self._linear, self._get_stack, self._add_lora = linear, stack, add_lora
 
     def wants(
         self, num_tokens: int, adapters: Tensor | None, dtype: torch.dtype
@@ -46,25 +48,31 @@ class LoraLinear:
 
         It also takes them in `order` and the model's `dtype`, which is what adapters need.
         """
-        is_adapted = adapters is not None and self._stack is not None
-        if self._fp8 and num_tokens >= self._fp8.min_fp8_tokens and not is_adapted:
+        if self._fp8 and num_tokens >= self._fp8.min_fp8_tokens and not self._stack(adapters):
             return self._fp8.fp8_order, FP8
         return self.order, dtype
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         """adapters: as in `ForwardBatch`."""
-        if adapters is None or not self._stack:
+        if adapters is None or not (stack := self._stack(adapters)):
             return self._linear(x)
-        partials = self._fusing.fused(x, self._stack, adapters, False) if self._fusing else None
+        partials = self._fusing.fused(x, stack, adapters, False) if self._fusing else None
         if partials is None:
             partials = self._linear(x)
-            self._add_lora(partials[0], x, self._stack, adapters)
+            self._add_lora(partials[0], x, stack, adapters)
         return partials
 
     def swiglu(self, x: Tensor, adapters: Tensor | None) -> Tensor | None:
         """`act_and_mul` of its result, if its GEMM can do that as it stores."""
-        activated = self._fusing.fused(x, self._stack, adapters, True) if self._fusing else None
+        if self._fusing is None:
+            return None
+        activated = self._fusing.fused(x, self._stack(adapters), adapters, True)
         return None if activated is None else activated[0]
+
+    def _stack(self, adapters: Tensor | None) -> LoraStack | None:
+        if adapters is None or not (stack := self._get_stack()):
+            return None
+        return stack._replace(runs_beside_gemm=not isinstance(self._linear, DenseLinear))
 
 
 @runtime_checkable
@@ -74,27 +82,58 @@ class StartsWithLinear(Protocol):
     first: LoraLinear
 
 
+class _Target(NamedTuple):
+    """A linear layer as it was loaded."""
+
+    config: LinearConfig
+    order: Tensor | None
+    outputs: Sequence[Tensor] | None
+    """Those that are kept of each of its modules."""
+
+
+class Slots(NamedTuple):
+    limits: LoraLimits
+    layers: dict[int, "_Layer"]
+    """By the order of loading, those that have a stack."""
+
+
 class LoraStacks:
     """A model's stacks on its device, and on the host every adapter that may be loaded to them."""
 
     def __init__(self, limits: LoraLimits, device: torch.device, dtype: torch.dtype) -> None:
-        self.limits = limits
+        self.slots = Slots(limits, {})
         self._device, self._dtype = device, dtype
-        self._layers: list[_Layer] = []
+        self._targets: list[_Target] = []
+        self._lazy_modules: list[tuple[Sequence[LinearConfig], Callable[[], object]]] = []
         self._adapters: dict[int, Future[Factors]] = {}
         self._reader = ThreadPoolExecutor(1, "adapters")
 
-    def adapts(self, config: LinearConfig) -> bool:
-        return self.limits.stack_size(config) > 0
+    def adapts(self, *configs: LinearConfig) -> bool:
+        return any(map(self.slots.limits.stack_size, configs))
 
     def stack(
         self, config: LinearConfig, order: Tensor | None, outputs: Sequence[Tensor] | None
-    ) -> LoraStack | None:
-        """Empty slots for a linear layer, if it has any. `outputs` are those kept of each."""
-        if not self.adapts(config):
-            return None
-        self._layers.append(_Layer(config, self.limits, order, outputs, self._device, self._dtype))
-        return self._layers[-1].stack
+    ) -> GetStack:
+        self._targets.append(_Target(config, order, outputs))
+        self._allocate(self.slots, index := len(self._targets) - 1)
+        return lambda: layer.stack if (layer := self.slots.layers.get(index)) else None
+
+    def when_adapted(
+        self, configs: Sequence[LinearConfig], load: Callable[[], _T]
+    ) -> Callable[[], _T | None]:
+        """A module that is loaded only once one of these has a stack, and until then is `None`."""
+        self._lazy_modules.append((configs, once := cache(load)))
+        return lambda: once() if self.adapts(*configs) else None
+
+    def fill(self, slots: Slots) -> Iterator[None]:
+        """Give new slots their empty stacks, with a pause after each."""
+        for configs, load in self._lazy_modules:
+            if any(map(slots.limits.stack_size, configs)):
+                load()
+                yield
+        for index in range(len(self._targets)):
+            self._allocate(slots, index)
+            yield
 
     def add(self, number: int, adapter: LoraAdapter) -> Future[Factors]:
         """Read its files in a thread. The future raises `ModelLoadError`."""
@@ -107,8 +146,12 @@ class LoraStacks:
     def load(self, slot: int, number: int) -> None:
         """Launch the copies that put an adapter in a slot. Number 0 empties it."""
         factors = self._adapters[number].result() if number else {}
-        for layer in self._layers:
+        for layer in self.slots.layers.values():
             layer.load(slot, number, factors)
+
+    def _allocate(self, slots: Slots, index: int) -> None:
+        if slots.limits.stack_size((target := self._targets[index]).config):
+            slots.layers[index] = _Layer(target, slots.limits, self._device, self._dtype)
 
     def _read(self, adapter: LoraAdapter) -> Factors:
         factors = {}
@@ -137,15 +180,9 @@ class _Layer:
     """A stack's ranks are ordered by module and then by slot, so its `b` is block-diagonal."""
 
     def __init__(
-        self,
-        config: LinearConfig,
-        limits: LoraLimits,
-        order: Tensor | None,
-        outputs: Sequence[Tensor] | None,
-        device: torch.device,
-        dtype: torch.dtype,
+        self, target: _Target, limits: LoraLimits, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._device = device
+        (config, order, outputs), self._device = target, device
         self._inputs = None if order is None else (order.to(device), _is_first(order).to(device))
         self._blocks: list[_Block] = []
         num_rows = first = 0

@@ -132,8 +132,6 @@ class MLA:
         key_up, value_up = self._by_head(loader.matrix(config.kv_up))
         self._key_up, self._value_up = key_up.contiguous(), value_up.contiguous()
         self._lora = loader.lora_stack(config.kv_up)
-        if self._lora:
-            self._key_lora, self._value_lora = self._by_head(self._lora.b)
         self._output = loader.linear(config.output)
         self._cos_sin_cache = loader.cos_sin_cache(config.rope)
         self._params = AttentionParams(config.scale)
@@ -163,19 +161,19 @@ class MLA:
             config.interleaved_rope,
         )
         # A token has the same adapter as those that it attends to, so that can be absorbed too.
-        is_other = None
-        if self._lora and adapters is not None:
-            is_other = adapters[:, None] != self._lora.owners
+        if adapters is not None and (lora := self._lora()):
+            is_other = adapters[:, None] != lora.owners
+            key_lora, value_lora = self._by_head(lora.b)
             heads = queries.sum(0).unflatten(1, (config.num_heads, -1))[..., : config.nope_size]
-            ranks = (heads.to(x.dtype).transpose(0, 1) @ self._key_lora).masked_fill_(is_other, 0)
-            absorbed[..., :rank] += (ranks @ self._lora.a).transpose(0, 1)
+            ranks = (heads.to(x.dtype).transpose(0, 1) @ key_lora).masked_fill_(is_other, 0)
+            absorbed[..., :rank] += (ranks @ lora.a).transpose(0, 1)
         latents = ops.attend_latent(absorbed, cache.pages, metadata, self._params, rank)
         latents = latents.transpose(0, 1)
         values = x.new_empty(len(x), config.num_heads, config.value_size)
         torch.bmm(latents, self._value_up.mT, out=values.transpose(0, 1))
-        if self._lora and is_other is not None:
-            ranks = (latents @ self._lora.a.T).masked_fill_(is_other, 0)
-            values += (ranks @ self._value_lora.mT).transpose(0, 1)
+        if adapters is not None and lora:
+            ranks = (latents @ lora.a.T).masked_fill_(is_other, 0)
+            values += (ranks @ value_lora.mT).transpose(0, 1)
         return self._output(ops.reorder(values.flatten(1), self._output.order), adapters)
 
     def _by_head(self, matrix: Tensor) -> tuple[Tensor, Tensor]:

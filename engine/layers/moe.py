@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from exserve.engine.checkpoint.config import unsupported
@@ -149,12 +150,14 @@ class MoE:
         )
         self._latent = [loader.linear(each) for each in config.latent_projections]
         # The grouped GEMM takes the shared expert too, unless that has an adapter or another input.
-        self._shared, grouped = None, None
+        self._shared, self._adapted_copy, grouped = None, None, None
         if shared := config.shared_expert:
-            if self._latent or loader.adapts(shared.gate_up) or loader.adapts(shared.down):
-                self._shared = shared.load(loader)
+            linears, load = (shared.gate_up, shared.down), partial(shared.load, loader)
+            if self._latent or loader.loras.adapts(*linears):
+                self._shared = load()
             else:
-                grouped = loader.expert(shared.gate_up, shared.down)
+                grouped = loader.expert(*linears)
+                self._adapted_copy = loader.loras.when_adapted(linears, load)
         self._experts = loader.backend.experts(
             loader.experts(config.experts), grouped, config.activation, loader.dtype, loader.device
         )
@@ -170,10 +173,15 @@ class MoE:
 
         ops, slots = self._backend, batch.groups[0].slot_mapping
         weights, ids = ops.route(x if router_input is None else router_input, self._router, slots)
-        if self._shared is None:
+        if mlp := self._shared:
+            share, weights, ids = weights[-1], weights[:-1], ids[:-1]
+        elif batch.adapters is not None and (mlp := self._adapted_copy and self._adapted_copy()):
+            share = weights[-1] * (batch.adapters != 0)  # Other tokens keep their bits.
+            weights[-1] -= share
+        else:
             return self._routed(x, weights, ids, batch)
-        shared = self._shared(ops.reorder(x, self._shared.order), batch) * weights[-1, :, None]
-        return torch.cat([self._routed(x, weights[:-1], ids[:-1], batch), shared])
+        shared = mlp(ops.reorder(x, mlp.order), batch) * share[:, None]
+        return torch.cat([self._routed(x, weights, ids, batch), shared])
 
     def _routed(self, x: Tensor, weights: Tensor, ids: Tensor, batch: ForwardBatch) -> Tensor:
         if not self._latent:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.layers.base import ExpertsConfig, LinearConfig, NormConfig, TensorConfig
-from exserve.engine.layers.lora import LoraLinear, LoraStacks
+from exserve.engine.layers.lora import GetStack, LoraLinear, LoraStacks
 from exserve.engine.layers.rope import Rope
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.quantization.base import QuantizedEmbedding, WeightFormat
@@ -23,7 +23,7 @@ from exserve.engine.runners.transfer import map_to_device
 from exserve.kernels import reference
 from exserve.kernels.backend import Backend
 from exserve.kernels.linear import Linear, UnfusedLinear, tied_linear
-from exserve.kernels.metadata import LoraStack, RMSNorm
+from exserve.kernels.metadata import RMSNorm
 from exserve.kernels.moe.interface import Expert
 
 StoredMatrix = tuple[str, Any]
@@ -48,15 +48,12 @@ class Loader:
         self.weights = checkpoint.weights
         self.cos_sin_cache = cache(self._cos_sin_cache)
         self._files = {path: safe_open(path, "pt") for path in checkpoint.files}
-        self._loras = LoraStacks(lora_limits or LoraLimits(), device, dtype)
-        self.loras = self._loras if self._loras.limits.num_slots else None
-        self.adapts = self._loras.adapts
+        self.loras = LoraStacks(lora_limits or LoraLimits(), device, dtype)
 
     def without_adapters(self) -> Self:
         """For modules that no adapter may change."""
         plain = copy(self)
-        plain._loras = LoraStacks(LoraLimits(), self.device, self.dtype)
-        plain.loras, plain.adapts = None, plain._loras.adapts
+        plain.loras = LoraStacks(LoraLimits(), self.device, self.dtype)
         return plain
 
     def with_16_bit_activations(self) -> Self:
@@ -88,9 +85,9 @@ class Loader:
         """That of `matrix`."""
         return self.read(f"{config.modules[0]}.bias")[: config.widths[0]].to(self.dtype)
 
-    def lora_stack(self, config: LinearConfig) -> LoraStack | None:
+    def lora_stack(self, config: LinearConfig) -> GetStack:
         """The adapters of `matrix`."""
-        return self._loras.stack(config, None, None)
+        return self.loras.stack(config, None, None)
 
     def embedding(self, config: TensorConfig) -> Tensor | QuantizedEmbedding:
         if self.weights.is_packed_embedding(config.name):
@@ -110,7 +107,7 @@ class Loader:
     def linear(self, config: LinearConfig, outputs: Sequence[Tensor] | None = None) -> LoraLinear:
         """outputs: which to keep of each of the config's modules, and in what order."""
         linear = self._linear(config, outputs)
-        stack = self._loras.stack(config, linear.order, outputs)
+        stack = self.loras.stack(config, linear.order, outputs)
         return LoraLinear(linear, stack, self.backend.add_lora)
 
     def mlp(self, gate_up: LinearConfig, down: LinearConfig) -> tuple[LoraLinear, LoraLinear]:
@@ -123,7 +120,7 @@ class Loader:
         """Its adapters run in plain torch, which needs no warm-up, unless it is deterministic."""
         linear = self.with_16_bit_activations()._head_linear(config, embedding)
         add_lora = self.backend.add_lora if self.backend.is_deterministic else reference.add_lora
-        return LoraLinear(linear, self._loras.stack(config, linear.order, None), add_lora)
+        return LoraLinear(linear, self.loras.stack(config, linear.order, None), add_lora)
 
     def experts(self, config: ExpertsConfig) -> list[Expert]:
         """They stay on the host, from where the backend uploads and packs them."""

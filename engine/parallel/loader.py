@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from exserve.engine.layers.base import LinearConfig, TensorConfig
-from exserve.engine.layers.lora import LoraLinear
+from exserve.engine.layers.lora import GetStack, LoraLinear
 from exserve.engine.models.loader import Loader, StoredMatrix
 from exserve.engine.parallel.collectives import Group
 from exserve.engine.parallel.sharding import channel_multiple
 from exserve.engine.parallel.splits import Heads, own_indices, split_evenly
 from exserve.engine.quantization.base import QuantizedEmbedding
 from exserve.kernels.linear import Linear, tied_linear
-from exserve.kernels.metadata import LoraStack
 from exserve.kernels.moe.interface import Expert
 
 
@@ -37,8 +36,8 @@ class ShardLoader(Loader):
         axis = [heads for own in config.output_heads for heads in own]
         return whole[self._own(axis)] if axis else whole
 
-    def lora_stack(self, config: LinearConfig) -> LoraStack | None:
-        return self._loras.stack(config, None, self._own_outputs(config))
+    def lora_stack(self, config: LinearConfig) -> GetStack:
+        return self.loras.stack(config, None, self._own_outputs(config))
 
     def linear(self, config: LinearConfig, outputs: Sequence[Tensor] | None = None) -> LoraLinear:
         if config.input_heads:
@@ -109,7 +108,7 @@ class ShardLoader(Loader):
         inputs = self._indices(run) if order is None else order[run]
         if linear.order is not None:
             inputs = inputs[linear.order]
-        stack = self._loras.stack(config, inputs, None)
+        stack = self.loras.stack(config, inputs, None)
         return LoraLinear(linear, stack, self.backend.add_lora), inputs
 
     def _runs(self, modules: Sequence[str], size: int) -> list[slice]:

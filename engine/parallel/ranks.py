@@ -24,6 +24,7 @@ import torch
 from torch import distributed
 
 from exserve.engine.checkpoint.adapter import LoraAdapter
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.frontend.engine_client import describe_exit
 from exserve.engine.parallel.collectives import Group
 from exserve.engine.runners.base import Runner, RunnerOutput, SamplingMetadata
@@ -116,11 +117,12 @@ class Ranks:
         for connection in self._connections:
             connection.send_bytes(body)
 
-    def wait_for(self, own: Future[Any]) -> None:
-        """Until a call's future has ended on every rank. Raises the first error."""
+    def wait_for(self, own: Future[Any]) -> Any:
+        """Rank 0's result, once a call's future has ended on every rank. Raises the first error."""
         for error in own.exception(), *(each.get().error for each in self._answers):
             if error:
                 raise error
+        return own.result()
 
     def kill(self) -> None:
         for process in self._processes:
@@ -200,6 +202,9 @@ class _ParallelRunner:
     def add_adapter(self, number: int, adapter: LoraAdapter) -> Future[Any]:
         """Each rank reads the files itself, and a step that one of them could not load is fatal."""
         return self._waiter.submit(self._ranks.wait_for, self._call("add_adapter", number, adapter))
+
+    def resize_slots(self, limits: LoraLimits) -> Future[bool]:
+        return self._waiter.submit(self._ranks.wait_for, self._call("resize_slots", limits))
 
     def check_device(self) -> None:
         if self._failure:

@@ -17,6 +17,7 @@ from exserve.engine.types import TokenLogprobs
 
 if TYPE_CHECKING:
     from exserve.engine.checkpoint.adapter import LoraAdapter
+    from exserve.engine.checkpoint.lora_limits import LoraLimits
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class EngineLimits:
     """A runner without a model may leave them out."""
     num_host_pages: int = 0
     max_loras: int = 0
+    """At the start."""
     num_scratch_pages: int = 0
     """Beyond `num_pages`, for a draft head. The scheduler never sees them."""
     long_graph_sizes: tuple[int, ...] = ()
@@ -104,6 +106,12 @@ class Runner(Protocol):
 
     def remove_adapter(self, number: int) -> None:
         """No later step loads it."""
+
+    def resize_slots(self, limits: "LoraLimits") -> Future[bool]:
+        """Do the next piece of making such slots. The future says whether they are complete."""
+
+    def end_resizing(self, has_succeeded: bool) -> None:
+        """Later steps have the new slots, which are empty, or else those are dropped."""
 
     def check_device(self) -> None:
         """After a failed launch: raise if the device is lost, and return if it can go on."""

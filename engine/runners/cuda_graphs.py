@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import torch
@@ -61,7 +61,8 @@ class GraphPool:
             self._is_empty = False
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream), _without_collections():
-            graph.capture_begin(self._handle)
+            # A vision tower may allocate memory meanwhile, in a thread of its own.
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 return graph.replay, launch()
             finally:
@@ -89,19 +90,28 @@ class CudaGraphs(Generic[_T]):
         inputs: InputBatch,
         shapes: Sequence[BatchShape],
     ) -> None:
-        self._shapes = shapes
+        self._forward, self._inputs = forward, inputs
         self._replays: dict[BatchShape, Callable[[], None]] = {}
         self.results: dict[BatchShape, _T] = {}
-        if not shapes:
-            return
-        self.pool = GraphPool()
-        for shape in sorted(shapes, reverse=True):
-            launch = partial(forward, inputs.write([], shape))
-            self._replays[shape], self.results[shape] = self.pool.capture(launch)
+        captured = {shape: self.capture(shape) for shape in sorted(shapes, reverse=True)}
+        for shape in shapes:
+            self.add(shape, *captured[shape])
+
+    @cached_property
+    def pool(self) -> GraphPool:
+        return GraphPool()
+
+    def capture(self, shape: BatchShape) -> tuple[Callable[[], None], _T]:
+        """It overwrites the inputs, and no step uses it until it is added."""
+        return self.pool.capture(partial(self._forward, self._inputs.write([], shape)))
+
+    def add(self, shape: BatchShape, replay: Callable[[], None], result: _T) -> None:
+        """In the order of `graph_shapes`, or in place of that shape's graph."""
+        self._replays[shape], self.results[shape] = replay, result
 
     def fit(self, needed: BatchShape) -> BatchShape | None:
         """The smallest captured shape that holds a batch, if any does."""
-        return next((shape for shape in self._shapes if shape.holds(needed)), None)
+        return next((shape for shape in self._replays if shape.holds(needed)), None)
 
     def replay(self, shape: BatchShape) -> _T:
         """Run on the inputs last written in this shape. The next replay overwrites the result."""

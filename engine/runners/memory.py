@@ -82,7 +82,7 @@ def choose_limits(
     limits = limits_within(
         devices, model.architecture, layout.groups, config, *kernels, on_cpu, min_chunk_size
     )
-    return replace(limits, max_loras=model.loras.limits.num_slots if model.loras else 0)
+    return replace(limits, max_loras=model.loras.slots.limits.num_slots if model.loras else 0)
 
 
 def check_host_memory(config: ModelConfig, num_free_bytes: int) -> None:

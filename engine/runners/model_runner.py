@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from exserve.engine.checkpoint.adapter import LoraAdapter
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.kv_cache.manager import KVCacheManager
 from exserve.engine.kv_cache.storage import LayerCache
 from exserve.engine.layers.base import ForwardBatch
@@ -23,6 +24,7 @@ from exserve.engine.runners.base import EngineLimits, Runner, RunnerOutput, Samp
 from exserve.engine.runners.cuda_graphs import CudaGraphs, graph_shapes
 from exserve.engine.runners.host_cache import HostCache
 from exserve.engine.runners.input_batch import BatchShape, InputBatch
+from exserve.engine.runners.new_slots import NewSlots
 from exserve.engine.runners.transfer import download, mark, upload
 from exserve.engine.sampling.params import SamplingParams
 from exserve.engine.sampling.sampler import (
@@ -36,6 +38,7 @@ from exserve.engine.stopwatch import startup
 
 MAX_GRAPH_HEAD_ROWS = 32
 """Each graph keeps its own logits, and a larger step's launches hide behind the device's work."""
+LONG_SIZES = (513, 1024, 2048, 4096, 8192)
 
 
 class ModelRunner:
@@ -57,15 +60,16 @@ class ModelRunner:
         self._cache = model.cache_layout.allocate(limits.num_pages, limits.num_scratch_pages)
         self._host_cache = HostCache(self._cache, limits) if limits.num_host_pages else None
         self._inputs = InputBatch(limits, model.cache_layout.kernel_pages, device)
-        shapes = graph_shapes(limits, backend.captures_prefills, bool(model.loras))
+        shapes = graph_shapes(limits, backend.captures_prefills, limits.max_loras > 0)
         shapes = [shape for shape in shapes if model.wants_graph(shape.num_tokens)]
         self._graphs = CudaGraphs(self._graph_forward, self._inputs, shapes)
         self._sampler_graphs = {
-            shape: SamplerGraph(logits, backend.sample, self._inputs.sampled_ids, self._graphs.pool)
+            shape: self._capture_sampler(logits)
             for shape, (_, logits) in self._graphs.results.items()
             if logits is not None
         }
         self._wait: Callable[[], object] = lambda: None
+        self._new_slots: NewSlots | None = None
         startup.lap("cache and graphs")
 
         # What `forward` leaves for `sample`.
@@ -189,9 +193,55 @@ class ModelRunner:
         assert self._model.loras
         self._model.loras.remove(number)
 
+    @torch.inference_mode()
+    def resize_slots(self, limits: LoraLimits) -> Future[bool]:
+        assert self._model.loras
+        self._new_slots = self._new_slots or NewSlots(
+            self._model.loras, limits, self._adapter_shapes(), self._launch_padding, self._capture
+        )
+        return self._new_slots.advance()
+
+    def end_resizing(self, has_succeeded: bool) -> None:
+        new_slots, self._new_slots = self._new_slots, None
+        if new_slots and has_succeeded:
+            new_slots.use()
+
     def check_device(self) -> None:
         for device in self._cache.memory:
             mark(device)()
+
+    def _adapter_shapes(self) -> list[BatchShape]:
+        """Those that between them launch every kernel of a step with adapters, on a GPU."""
+        limits, backend = self.limits, self._model.backend
+        shapes = graph_shapes(limits, backend.captures_prefills) if backend.is_async else []
+        if shapes and backend.captures_prefills:
+            long = (BatchShape(size, 1, 0, 1) for size in LONG_SIZES if size <= limits.chunk_size)
+            shapes += long
+        return [shape._replace(has_adapters=True) for shape in shapes]
+
+    def _launch_padding(self, shape: BatchShape) -> None:
+        self._graph_forward(self._inputs.write([], shape))
+
+    def _capture(self, shape: BatchShape) -> Callable[[], None] | None:
+        """For a shape that has a graph without adapters. Returns what puts the new one to use."""
+        if shape._replace(has_adapters=False) not in self._graphs.results:
+            return None
+        _, (_, logits) = graph = self._graphs.capture(shape)
+        sampler = {} if logits is None else {shape: self._capture_sampler(logits)}
+
+        def add() -> None:
+            self._graphs.add(shape, *graph)
+            self._sampler_graphs |= sampler
+
+        return add
+
+    def _capture_sampler(self, logits: Tensor) -> SamplerGraph:
+        """It samples once, and the next step may need the ids that this overwrites."""
+        ids, before = self.sampled_ids, self.sampled_ids.clone()
+        try:
+            return SamplerGraph(logits, self._model.backend.sample, ids, self._graphs.pool)
+        finally:
+            ids.copy_(before)
 
     def _graph_forward(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         """Hidden states, and the logits of a few decodes. Other libraries' heads may sync."""
@@ -251,8 +301,8 @@ def warm_up(runner: ModelRunner) -> Runner:
     steps += [(row._replace(prompt_logprob_ids=row.token_ids),) for row in prompts]
     # Long steps have kernels of their own, also where the context is shorter than they are.
     # Scored, all their tokens reach the last block.
-    long_sizes = [size for size in (513, 1024, 2048, 4096, 8192) if size <= limits.chunk_size]
-    for adapter, size in product((0, 1) if runner.model.loras else (0,), long_sizes):
+    long_sizes = [size for size in LONG_SIZES if size <= limits.chunk_size]
+    for adapter, size in product((0, 1) if limits.max_loras else (0,), long_sizes):
         # The adapter is in no slot, which changes no launch.
         own = (row._replace(adapter=adapter, prompt_logprob_ids=[0]) for row in rows_of(size))
         steps.append(tuple(own))

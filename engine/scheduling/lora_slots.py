@@ -107,6 +107,12 @@ class LoraSlots:
         for slot in self._slots:
             slot.loaded = None
 
+    def resize(self, num_slots: int) -> None:
+        """The device has new slots, which are empty, and no fewer."""
+        self._slots += [_Slot() for _ in range(num_slots - len(self._slots))]
+        for slot in self._slots:
+            slot.loaded = 0
+
     def _slot_of(self, adapter: int) -> _Slot | None:
         return next((slot for slot in self._slots if slot.adapter == adapter), None)
 

@@ -80,6 +80,9 @@ class Scheduler:
     def forget_adapter(self, number: int) -> None:
         self._lora_slots.forget(number)
 
+    def resize_lora_slots(self, num_slots: int) -> None:
+        self._lora_slots.resize(num_slots)
+
     def schedule(self) -> SchedulerOutput:
         for sequence in self._lora_slots.unpark():
             self._queue.add(sequence)

@@ -169,12 +169,12 @@ class Launch:
                 time.sleep(_CONTROLLER_POLL_S)
 
     def _deployed_adapters(self) -> dict[str, dict[str, str]]:
-        """Of each model that runs already, and that this update leaves with slots for them."""
+        """Of each model that runs already."""
         deployed, settings = self.deployments(), self._settings
         return {
             name: config.adapters
-            for name, model in settings.app.models.items()
-            if model.has_lora_slots and (own := deployment_name(name)) in deployed
+            for name in settings.app.models
+            if (own := deployment_name(name)) in deployed
             for config in asyncio.run(ray_compat.deployed_args(own, settings.app_name))
             if isinstance(config, ModelConfig)
         }

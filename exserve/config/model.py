@@ -240,7 +240,7 @@ class ModelConfig(ModelScaling):
 
     @property
     def has_lora_slots(self) -> bool:
-        """Whether its adapters can change while it runs."""
+        """Whether a replica starts with slots for adapters."""
         return bool(self.adapters or self.max_loras or self.max_lora_rank)
 
     @property

@@ -3,9 +3,10 @@
 import ctypes
 import hashlib
 import logging
-from functools import cache
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -52,21 +53,15 @@ def can_compile() -> bool:
 class Kernel:
     """The function `NAME` of the file `NAME.cu`, with these macros, for launches by PDL."""
 
-    def __init__(self, name: str, **macros: int) -> None:
+    deferred: ClassVar[dict[Hashable, Callable[[], object]] | None] = None
+    """If set, it collects the compilations that launches need, and those launches are skipped."""
+
+    def __init__(self, name: str, device: torch.device, **macros: int) -> None:
         from cuda.bindings import driver
 
-        self._driver = driver
-        module = checked(driver.cuModuleLoadData(_cached_cubin(name, macros)))
-        self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
-        # With the least carve-out that it needs, no other kernel's block would fit beside its own.
-        settings = {
-            "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": MAX_SHARED_BYTES,
-            "CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT": 100,
-        }
-        for setting, value in settings.items():
-            attribute = getattr(driver.CUfunction_attribute, setting)
-            checked(driver.cuFuncSetAttribute(self._function, attribute, value))
-
+        self._driver, self._name, self._device = driver, name, device
+        self._compile = partial(_cached_cubin, name, macros)
+        self._function = None
         pdl = driver.CUlaunchAttribute()
         pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         pdl.value.programmaticStreamSerializationAllowed = 1
@@ -78,6 +73,12 @@ class Kernel:
         self, num_blocks: int, num_threads: int, shared_bytes: int, arguments: ctypes.Structure
     ) -> None:
         """The function takes one struct, and declares no shared memory of a fixed size."""
+        if self._function is None:
+            if self.deferred is not None:
+                self.deferred[self] = self._compile
+                return
+            with torch.cuda.device(self._device):
+                self._function = self._load()
         config = self._config
         config.gridDimX, config.blockDimX = num_blocks, num_threads
         config.sharedMemBytes = shared_bytes
@@ -85,11 +86,22 @@ class Kernel:
         pointer = ctypes.c_void_p(ctypes.addressof(arguments))
         checked(self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
 
+    def _load(self) -> Any:
+        driver = self._driver
+        module = checked(driver.cuModuleLoadData(self._compile()))
+        function = checked(driver.cuModuleGetFunction(module, self._name.encode()))
+        # With the least carve-out that it needs, no other kernel's block would fit beside its own.
+        settings = {
+            "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": MAX_SHARED_BYTES,
+            "CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT": 100,
+        }
+        for setting, value in settings.items():
+            attribute = getattr(driver.CUfunction_attribute, setting)
+            checked(driver.cuFuncSetAttribute(function, attribute, value))
+        return function
 
-@cache
-def kernel(name: str, device: torch.device, **macros: int) -> Kernel:
-    with torch.cuda.device(device):
-        return Kernel(name, **macros)
+
+kernel = cache(Kernel)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import threading
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -20,6 +21,14 @@ pytestmark = pytest.mark.anyio
 GREEDY = {"prompt": "once upon", "temperature": 0, "ignore_eos": True, "max_tokens": 8}
 
 
+@asynccontextmanager
+async def closed(service):
+    try:
+        yield service
+    finally:
+        await service.close()
+
+
 async def test_adapters_are_added_replaced_refused_and_removed(tiny_folder, tmp_path, monkeypatch):
     def write(name, *arguments, **options):
         return str(write_adapter(tmp_path / name, tiny_folder, *arguments, **options))
@@ -34,7 +43,7 @@ async def test_adapters_are_added_replaced_refused_and_removed(tiny_folder, tmp_
     open_adapter, has_answered = LoraAdapter.open, threading.Event()
     monkeypatch.setattr(LoraAdapter, "open", open_b_slowly)
     old, new = write("old"), write("new", ("q_proj", "lm_head"), rank=16, seed=1)
-    sizes = {"cache_tokens": 1024, "max_loras": 1, "dtype": "float16"}
+    sizes = {"cache_tokens": 1024, "max_loras": 1, "max_lora_rank": 16, "dtype": "float16"}
     service = await ModelService.start(ModelConfig(model=str(tiny_folder), device="cpu", **sizes))
     try:
         pid, plain = service.status().engine_pid, await answer("")
@@ -74,6 +83,34 @@ async def test_adapters_are_added_replaced_refused_and_removed(tiny_folder, tmp_
         assert await answer("") == plain
     finally:
         await service.close()
+
+
+async def test_a_model_without_slots_gets_them_and_then_larger_ones(tiny_folder, tmp_path):
+    async def answers(service):
+        given = (GREEDY | {"adapter": name} for name in ("", *adapters))
+        return [each.token_ids for each in await asyncio.gather(*map(service.generate, given))]
+
+    adapters = {
+        "small": str(write_adapter(tmp_path / "small", tiny_folder, "q_proj")),
+        "large": str(write_adapter(tmp_path / "large", tiny_folder, rank=40, seed=1)),
+    }
+    settings = {"model": str(tiny_folder), "device": "cpu", "cache_tokens": 1024}
+    async with (
+        closed(await ModelService.start(ModelConfig(**settings))) as late,
+        closed(await ModelService.start(ModelConfig(adapters=adapters, **settings))) as early,
+    ):
+        await late.adapters.update(adapters)
+        assert not late.status().adapter_errors
+        assert await answers(late) == (expected := await answers(early))
+        assert len(set(expected)) == 3
+
+
+async def test_a_running_model_that_embeds_refuses_its_first_adapter(tiny_folder, tmp_path):
+    config = ModelConfig(model=str(tiny_folder), device="cpu", task="embed", cache_tokens=1024)
+    async with closed(await ModelService.start(config)) as service:
+        await service.adapters.update({"a": str(write_adapter(tmp_path / "a", tiny_folder))})
+        (error,) = service.status().adapter_errors
+        assert "embeds or reranks takes no adapters" in error
 
 
 @pytest.mark.parametrize("settings", [{"adapters": {"a": "/unread"}}, {"max_loras": 2}])

@@ -59,7 +59,7 @@ def test_a_long_shrink_bounds_its_partial_sums(device, monkeypatch):
 def test_a_panel_reads_all_the_ranks_of_its_own_matrices(widths, device):
     config = LinearConfig(("q", "k", "v"), widths, 64, False)
     limits = LoraLimits(3, {"q": 12, "v": 5})
-    stack = LoraStacks(limits, torch.device(device), torch.float16).stack(config, None, None)
+    stack = LoraStacks(limits, torch.device(device), torch.float16).stack(config, None, None)()
     assert stack.band < len(stack.a) or widths[0] % 128
     torch.manual_seed(0)
     stack.a.normal_(std=0.1)

@@ -24,7 +24,7 @@ def filled_stack(num_inputs, widths, ranks, dtype, device, numbers=NUMBERS):
     """Adapter 3 leaves some of its ranks to an earlier one's weights, and 9 does not change `v`."""
     config = LinearConfig(MODULES, widths, num_inputs, False)
     limits = LoraLimits(len(numbers), dict(zip(MODULES, ranks, strict=True)))
-    stack = LoraStacks(limits, torch.device(device), dtype).stack(config, None, None)
+    stack = LoraStacks(limits, torch.device(device), dtype).stack(config, None, None)()
     for matrix, (slot, number) in product(stack.layout.matrices, enumerate(numbers)):
         first_output, num_outputs, first, rank = matrix
         start, outputs = first + slot * rank, slice(first_output, first_output + num_outputs)

@@ -9,7 +9,7 @@ from exserve.engine.types import EngineCoreRequest
 from tests.checkpoint.support import refusal
 from tests.engine.driving import GREEDY, run
 from tests.engine.families.models import PROMPT, assert_small, build_model, logprob_errors
-from tests.engine.lora.writing import open_adapted, write_adapter
+from tests.engine.lora.writing import add_later, open_adapted, write_adapter
 from tests.support.devices import on_each_device
 
 _ROUTERS = ("router.proj", "shared_expert_gate")
@@ -20,7 +20,8 @@ _ROUTERS = ("router.proj", "shared_expert_gate")
 @pytest.mark.parametrize(
     "name", ["qwen2_moe", "granitemoe", "gpt_oss", "deepseek_v3", "gemma4_moe", "gemma4_e"]
 )
-def test_an_adapter_on_every_dense_matrix_matches_peft(name, device, tmp_path):
+@pytest.mark.parametrize("is_late", [False, True], ids=["at-start", "later"])
+def test_an_adapter_on_every_dense_matrix_matches_peft(name, is_late, device, tmp_path):
     peft = pytest.importorskip("peft")
     base = build_model(name)
     base.save_pretrained(tmp_path / "base")
@@ -40,7 +41,9 @@ def test_an_adapter_on_every_dense_matrix_matches_peft(name, device, tmp_path):
 
     dtype, prompt = "float32" if device == "cpu" else "float16", PROMPT[:90]
     settings = {"device": device, "dtype": dtype, "chunk_size": 64, "max_batch_size": 2}
-    core = open_adapted(tmp_path / "base", [tmp_path / "adapter"], **settings)
+    core = open_adapted(tmp_path / "base", [] if is_late else [tmp_path / "adapter"], **settings)
+    if is_late:
+        add_later(core, tmp_path / "base", [tmp_path / "adapter"])
     scored = {"num_top_logprobs": 0, "wants_prompt_logprobs": True}
     without, adapted = run(
         core, *(EngineCoreRequest(i, prompt, 6, GREEDY, adapter=i, **scored) for i in (0, 1))

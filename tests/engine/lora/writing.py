@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from exserve.config import ModelConfig
 from exserve.engine.checkpoint.adapter import LoraAdapter
 from exserve.engine.checkpoint.checkpoint import Checkpoint
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.loading import load_engine_core
 from tests.support.gptq_packer import quantize_folder
 from tests.support.tiny import write_decoded_twin, write_tiny_model
@@ -80,3 +81,14 @@ def open_adapted(folder, adapter_folders, draft=None, ranks=None, **settings):
     vocabulary = [b""] * checkpoint.architecture.vocab_size
     draft = draft and Checkpoint.open(draft)
     return load_engine_core(checkpoint, config, vocabulary, draft, adapters=adapters, ranks=ranks)
+
+
+def add_later(core, folder, adapter_folders, step=None, **settings):
+    """Add the last of these to a running core, with slots that have room for them all."""
+    checkpoint = Checkpoint.open(folder)
+    adapters = [LoraAdapter.open("a", each, checkpoint) for each in adapter_folders]
+    slots = LoraLimits.choose(checkpoint, ModelConfig(model="m", **settings), adapters)
+    outcome = core.add_adapter(len(adapters), adapters[-1], slots)
+    while not outcome.done():
+        (step or core.step)()
+    outcome.result()

@@ -29,7 +29,13 @@ from tests.engine.families.models import (
 )
 from tests.engine.formats import test_formats, test_online
 from tests.engine.formats.writing import compress_folder, scheme_of
-from tests.engine.lora.writing import open_adapted, write_adapter, write_base, write_merged
+from tests.engine.lora.writing import (
+    add_later,
+    open_adapted,
+    write_adapter,
+    write_base,
+    write_merged,
+)
 from tests.engine.parallel.overlapping import load_overlapping
 from tests.engine.test_exl3 import dense_model, kinds_for
 from tests.engine.test_speculation import same_output
@@ -237,6 +243,15 @@ def test_adapters_are_added_to_running_ranks_once_all_have_read_them(
     given = (EngineCoreRequest(i, prompt, 1, GREEDY, adapter=i, **SCORED) for i in (1, 2))
     for model, result in zip(models, run(core, *given), strict=True):
         assert_small(logprob_errors(model, prompt, result), sharded["dtype"])
+
+
+def test_running_ranks_make_slots_for_their_first_adapter(sharded, folder, tmp_path):
+    core, prompt = open_adapted(folder, [], **sharded), PROMPT[:20]
+    adapter = write_adapter(tmp_path / "adapter", folder, ("_proj", "lm_head"))
+    add_later(core, folder, [adapter])
+    (result,) = run(core, EngineCoreRequest(0, prompt, 3, GREEDY, adapter=1, **SCORED))
+    merged = load_model(write_merged(tmp_path / "merged", folder, adapter))
+    assert_small(logprob_errors(merged, prompt, result), sharded["dtype"])
 
 
 def assert_adapts(folder, plain, targets, sharded, tmp_path):

@@ -56,20 +56,25 @@ def test_constrained_streams_are_compared_with_free_ones(table_of):
 
 
 def test_a_swapped_conversation_is_compared_with_a_recomputed_one(tiny_folder, monkeypatch, capsys):
-    flags = ["--context=600", "--host-cache=16MiB", "--streams=1", "--output-len=8", "--repeats=1"]
+    flags = ["--context=600", "--streams=1", "--output-len=8", "--repeats=1"]
+    flags += ["--host-cache", "16MiB", "1MiB"]
     monkeypatch.setattr(sys, "argv", ["", "--model", str(tiny_folder), *flags])
     monkeypatch.setattr("gc.freeze", lambda: None)
     host_cache.main()
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    recomputed, swapped = (int(line.split(" | ")[1]) for line in lines[2:])
-    assert recomputed < 300 < 568 <= swapped
+    cached, swapped_out = ([int(line.split(" | ")[i]) for line in lines[2:]] for i in (1, 2))
+    assert cached[0] < 300 < 568 <= min(cached[1:])
+    assert swapped_out[0] == 0 <= swapped_out[1] < swapped_out[2]
 
 
-def test_mixed_adapters_are_compared_with_none(tiny_folder, monkeypatch, capsys):
+@pytest.mark.parametrize("late", [[], ["--late"]])
+def test_mixed_adapters_are_compared_with_none(late, tiny_folder, monkeypatch, capsys):
     flags = ["--model", str(tiny_folder), "--streams", "2", "--repeats", "1", "--adapters", "2"]
-    monkeypatch.setattr(sys, "argv", ["", *flags])
+    monkeypatch.setattr(sys, "argv", ["", *flags, *late])
     monkeypatch.setattr("gc.freeze", lambda: None)
     adapters.main()
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    printed = capsys.readouterr().out
+    assert ("The first adapter took" in printed) == bool(late)
+    lines = [line for line in printed.splitlines() if line.startswith("|")]
     names = [line.split(" | ")[1] for line in lines[2:]]
     assert names == ["none", "2 of rank 16, unused", "2 of rank 16, mixed"]

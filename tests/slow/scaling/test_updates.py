@@ -68,7 +68,7 @@ def test_an_adapter_comes_and_goes_and_restarts_nothing(url, models, tiny_folder
     def served():
         return [card["id"] for card in httpx.get(f"{url}/v1/models", timeout=60).json()["data"]]
 
-    base = paced_model(tiny_folder, max_loras=2, drain_timeout_s=1)
+    base = paced_model(tiny_folder, drain_timeout_s=1)
     deploy(**models, base=base)
     wait_for(lambda: "base" in served())
     before = engine_pids(APP, "base"), ingress_pids()
