@@ -1,7 +1,8 @@
 """How soon an evicted conversation gets its first token, and what that costs other streams.
 
 Two long conversations take turns on a KV cache that has room for one, so each turn evicts the
-other. An engine with a host cache swaps it back in, and one without computes it again.
+other. An engine with a host cache swaps it back in, and one without computes it again. Unless the
+host has room for both, a turn also swaps the other out.
 """
 
 import argparse
@@ -42,8 +43,10 @@ class Conversations:
         """The others alone, one conversation's turn alone, and the other's turn beside them."""
         _, _, undisturbed_s = self.play(others, has_turn=False)
         alone_s, num_cached, _ = self.play(None)
+        before = self._core.stats.num_swapped_out
         beside_s, _, others_s = self.play(others)
-        return undisturbed_s, num_cached, alone_s, beside_s, others_s
+        num_out = (self._core.stats.num_swapped_out - before) * self._core.limits.page_size
+        return undisturbed_s, num_cached, num_out, alone_s, beside_s, others_s
 
     def play(self, others: Workload | None, has_turn: bool = True) -> tuple[float, int, float]:
         """The turn's seconds to a token and its cached tokens, and the others' seconds in all.
@@ -94,21 +97,22 @@ def main() -> None:
         core = EngineCore(lambda: warm_up(runner) if runner.limits.overlaps else runner, ())
         return Conversations(core, context, architecture.vocab_size)
 
-    engines = {"Recomputed": open_core(None), "From the host cache": open_core(options.host_cache)}
+    engines = {"Recomputed": open_core(None)}
+    engines |= {f"From a host cache of {size}": open_core(size) for size in options.host_cache}
     gc.freeze()  # As in the engine process.
     rows, undisturbed_s = [], 0.0
     for name, chats in engines.items():
         # The first round fills the caches.
         _, *rounds = (chats.play_round(others) for _ in range(1 + options.repeats))
-        undisturbed_s, num_cached, alone_s, beside_s, others_s = map(
+        undisturbed_s, num_cached, num_out, alone_s, beside_s, others_s = map(
             statistics.median, zip(*rounds, strict=True)
         )
-        figures = [f"{num_cached:,.0f}", f"{1000 * alone_s:,.0f}", f"{1000 * beside_s:,.0f}"]
+        figures = [f"{each:,.0f}" for each in (num_cached, num_out, 1e3 * alone_s, 1e3 * beside_s)]
         rows.append([name, *figures, f"{1 - undisturbed_s / others_s:.1%}"])
     print(heading(options.model or "random 8B", describe_machine()), end="\n\n")
     print(f"The other streams are {others}, and take {undisturbed_s:.2f} s alone.", end="\n\n")
-    columns = ["Cached tokens", "First token, alone (ms)", "Beside them (ms)", "They lose"]
-    print(table([f"A turn of {context:,} tokens", *columns], rows))
+    columns = ["Cached tokens", "Swapped out", "First token, alone (ms)", "Beside them (ms)"]
+    print(table([f"A turn of {context:,} tokens", *columns, "They lose"], rows))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -116,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", help="a folder or hub id, in place of the random 8B model")
     add("--context", type=positive, default=32_768, help="default: 32768")
-    add("--host-cache", default="16GiB", help="default: 16GiB")
+    add("--host-cache", nargs="+", default=["10GiB", "4.5GiB"], help="default: 10GiB 4.5GiB")
     add("--streams", type=positive, default=16, help="default: 16")
     add("--output-len", type=positive, default=256, help="of each other stream; default: 256")
     add("--repeats", type=positive, default=5, help="default: 5")
