@@ -242,8 +242,9 @@ def test_a_head_changes_neither_the_model_s_dtype_nor_its_matrices(target, tmp_p
         assert list(map(checkpoint.weights.is_packed, modules)) == [False, False, is_on, is_on]
 
 
+@on_each_device
 @pytest.mark.parametrize(("vocab_size", "is_copied"), [(256, True), (248, False)])
-def test_a_head_is_rounded_beside_exl3(vocab_size, is_copied, tmp_path):
+def test_a_head_is_rounded_beside_exl3(vocab_size, is_copied, device, tmp_path):
     """EXL3's padding is not rounded, so an LM head that has some is shared as it is."""
     model = build(AutoModelForCausalLM, MODEL | {"vocab_size": vocab_size})
     folder = write_exl3(model, tmp_path / "model", plain=("lm_head",))
@@ -253,8 +254,12 @@ def test_a_head_is_rounded_beside_exl3(vocab_size, is_copied, tmp_path):
     modules = "lm_head", "eagle3.lm_head", "eagle3.layers.0.mlp.up_proj"
     assert list(map(checkpoint.weights.is_packed, modules)) == [False, is_copied, True]
     assert bool(checkpoint.architecture.draft_head.lm_head) == is_copied
-    core, asked = open_engine_core(folder, speculation=head.speculation), request(0, (5, 6, 7), 12)
-    same_output(run(core, asked), run(open_engine_core(folder), asked))
+    settings, asked = {"device": device, "max_batch_size": 4}, request(0, (5, 6, 7), 12)
+    core = open_engine_core(folder, speculation=head.speculation, **settings)
+    (ours,), (plain,) = run(core, asked), run(open_engine_core(folder, **settings), asked)
+    assert ours.token_ids == plain.token_ids
+    if device == "cpu":
+        same_output([ours], [plain])
     assert core.stats.num_drafted
 
 
