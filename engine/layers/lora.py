@@ -123,6 +123,8 @@ class LoraStacks:
     ) -> Callable[[], _T | None]:
         """A module that is loaded only once one of these has a stack, and until then is `None`."""
         self._lazy_modules.append((configs, once := cache(load)))
+        if self.adapts(*configs):
+            once()
         return lambda: once() if self.adapts(*configs) else None
 
     def fill(self, slots: Slots) -> Iterator[None]:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from exserve.engine.checkpoint.config import unsupported
@@ -152,12 +151,13 @@ class MoE:
         # The grouped GEMM takes the shared expert too, unless that has an adapter or another input.
         self._shared, self._adapted_copy, grouped = None, None, None
         if shared := config.shared_expert:
-            linears, load = (shared.gate_up, shared.down), partial(shared.load, loader)
-            if self._latent or loader.loras.adapts(*linears):
-                self._shared = load()
+            is_adapted = loader.loras.adapts(shared.gate_up, shared.down)
+            # Deterministic replicas must agree, whether or not they started with that adapter.
+            if self._latent or (is_adapted and not loader.backend.is_deterministic):
+                self._shared = shared.load(loader)
             else:
-                grouped = loader.expert(*linears)
-                self._adapted_copy = loader.loras.when_adapted(linears, load)
+                grouped = loader.expert(shared.gate_up, shared.down)
+                self._adapted_copy = loader.when_adapted(shared)
         self._experts = loader.backend.experts(
             loader.experts(config.experts), grouped, config.activation, loader.dtype, loader.device
         )
@@ -174,13 +174,14 @@ class MoE:
         ops, slots = self._backend, batch.groups[0].slot_mapping
         weights, ids = ops.route(x if router_input is None else router_input, self._router, slots)
         if mlp := self._shared:
-            share, weights, ids = weights[-1], weights[:-1], ids[:-1]
+            shared = mlp(ops.reorder(x, mlp.order), batch) * weights[-1, :, None]
+            weights, ids = weights[:-1], ids[:-1]
         elif batch.adapters is not None and (mlp := self._adapted_copy and self._adapted_copy()):
-            share = weights[-1] * (batch.adapters != 0)  # Other tokens keep their bits.
-            weights[-1] -= share
+            shared = mlp(ops.reorder(x, mlp.order), batch) * weights[-1, :, None]
+            shared.masked_fill_(batch.adapters[:, None] == 0, 0)
+            weights[-1].masked_fill_(batch.adapters != 0, 0)
         else:
             return self._routed(x, weights, ids, batch)
-        shared = mlp(ops.reorder(x, mlp.order), batch) * share[:, None]
         return torch.cat([self._routed(x, weights, ids, batch), shared])
 
     def _routed(self, x: Tensor, weights: Tensor, ids: Tensor, batch: ForwardBatch) -> Tensor:

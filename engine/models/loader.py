@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
+from os.path import samestat
 from typing import Any, Self
 
 import torch
@@ -16,10 +17,12 @@ from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.layers.base import ExpertsConfig, LinearConfig, NormConfig, TensorConfig
 from exserve.engine.layers.lora import GetStack, LoraLinear, LoraStacks
+from exserve.engine.layers.mlp import MLP, MLPConfig
 from exserve.engine.layers.rope import Rope
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.quantization.base import QuantizedEmbedding, WeightFormat
 from exserve.engine.runners.transfer import map_to_device
+from exserve.errors import ModelLoadError
 from exserve.kernels import reference
 from exserve.kernels.backend import Backend
 from exserve.kernels.linear import Linear, UnfusedLinear, tied_linear
@@ -48,6 +51,7 @@ class Loader:
         self.weights = checkpoint.weights
         self.cos_sin_cache = cache(self._cos_sin_cache)
         self._files = {path: safe_open(path, "pt") for path in checkpoint.files}
+        self._stats = {path: path.stat() for path in checkpoint.files}
         self.loras = LoraStacks(lora_limits or LoraLimits(), device, dtype)
 
     def without_adapters(self) -> Self:
@@ -88,6 +92,15 @@ class Loader:
     def lora_stack(self, config: LinearConfig) -> GetStack:
         """The adapters of `matrix`."""
         return self.loras.stack(config, None, None)
+
+    def when_adapted(self, config: MLPConfig) -> Callable[[], MLP | None]:
+        """It is loaded only once one of its matrices has a stack, which may be at any time."""
+
+        def load() -> MLP:
+            self._check_files()
+            return config.load(self)
+
+        return self.loras.when_adapted((config.gate_up, config.down), load)
 
     def embedding(self, config: TensorConfig) -> Tensor | QuantizedEmbedding:
         if self.weights.is_packed_embedding(config.name):
@@ -197,6 +210,13 @@ class Loader:
     def _read_on_host(self, name: str) -> Tensor:
         # A copy for the CPU: a mapped file could be replaced while the model is being served.
         return self._map(name).clone() if self.device.type == "cpu" else self._map(name)
+
+    def _check_files(self) -> None:
+        """One that was removed or replaced is still mapped as it was, but not one overwritten."""
+        for path, then in self._stats.items():
+            now = path.stat() if path.exists() else then
+            if samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
+                raise ModelLoadError(f"{path.name} has changed since the model was loaded")
 
     def _map(self, name: str) -> Tensor:
         stored = self.weights.tensors[name]

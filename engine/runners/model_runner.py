@@ -196,9 +196,9 @@ class ModelRunner:
     @torch.inference_mode()
     def resize_slots(self, limits: LoraLimits) -> Future[bool]:
         assert self._model.loras
-        self._new_slots = self._new_slots or NewSlots(
-            self._model.loras, limits, self._adapter_shapes(), self._launch_padding, self._capture
-        )
+        if self._new_slots is None:
+            steps = self._adapter_shapes(), self._launch_padding, self._capture
+            self._new_slots = NewSlots(self._model.loras, limits, *steps, self._group.size > 1)
         return self._new_slots.advance()
 
     def end_resizing(self, has_succeeded: bool) -> None:

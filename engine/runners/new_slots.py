@@ -11,6 +11,7 @@ from exserve.engine.layers.lora import LoraStacks, Slots
 from exserve.engine.runners.input_batch import BatchShape
 from exserve.errors import ModelLoadError
 
+Compilations = list[Callable[[], object]]
 AddGraph = Callable[[], None]
 
 
@@ -24,10 +25,12 @@ class NewSlots:
         shapes: list[BatchShape],
         launch: Callable[[BatchShape], object],
         capture: Callable[[BatchShape], AddGraph | None],
+        is_parallel: bool,
     ) -> None:
         """shapes: of the steps with adapters. Both functions take a step that is all padding."""
         self._stacks, self._slots, self._shapes = stacks, Slots(limits, {}), shapes
         self._launch, self._capture = launch, capture
+        self._is_parallel, self._can_recover = is_parallel, True
         self._graphs: dict[BatchShape, AddGraph | None] = {}
         self._compiler = ThreadPoolExecutor(1, "compiler")
         self._pieces = self._each_piece()
@@ -36,14 +39,16 @@ class NewSlots:
         """Whether the slots are complete. Any compiling happens in another thread."""
         outcome: Future[bool] = Future()
         try:
-            if compile_kernel := next(self._pieces):
-                return self._compiler.submit(_compile, compile_kernel)
+            if compilations := next(self._pieces):
+                return self._compiler.submit(_compile, compilations)
             outcome.set_result(False)
         except StopIteration:
             outcome.set_result(True)
         except Exception as error:
+            if not self._can_recover:
+                raise
             is_full = isinstance(error, torch.OutOfMemoryError)
-            reason = "the GPU has too little memory left" if is_full else repr(error)
+            reason = "the GPU has too little memory left" if is_full else str(error)
             outcome.set_exception(
                 ModelLoadError(
                     f"cannot make slots for an adapter while the model runs ({reason}); set "
@@ -57,20 +62,21 @@ class NewSlots:
         for add in filter(None, map(self._graphs.get, self._shapes)):
             add()
 
-    def _each_piece(self) -> Iterator[Callable[[], object] | None]:
-        """After each piece, a compilation that the next one needs, if any."""
-        yield from self._stacks.fill(self._slots)
+    def _each_piece(self) -> Iterator[Compilations]:
+        """After each piece, what the next one needs compiled."""
+        for _ in self._stacks.fill(self._slots):
+            yield []
+        self._can_recover = not self._is_parallel  # A step that fails leaves ranks out of step.
         for shape in sorted(self._shapes, reverse=True):
             # Only a GPU has such shapes, and only there is Triton installed.
             from exserve.kernels.compilation import deferred_compilation
 
             with self._tried(), deferred_compilation() as compilations:
                 self._launch(shape)
-            yield from compilations.values()
-            yield None
+            yield list(compilations.values())  # One piece, since ranks may lack different kernels.
             with self._tried():
                 self._graphs[shape] = self._capture(shape)
-            yield None
+            yield []
 
     @contextmanager
     def _tried(self) -> Iterator[None]:
@@ -81,7 +87,8 @@ class NewSlots:
             self._stacks.slots = in_force
 
 
-def _compile(compile_kernel: Callable[[], object]) -> bool:
+def _compile(compilations: Compilations) -> bool:
     """It never completes the slots."""
-    compile_kernel()
+    for compile_kernel in compilations:
+        compile_kernel()
     return False

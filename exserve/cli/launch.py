@@ -181,8 +181,7 @@ class Launch:
 
     def _adapter_error(self, name: str, deployment: Details) -> str | None:
         """Why a replica has refused an adapter. Empty if none has, and `None` until all know."""
-        if not (model := self._settings.app.models[name]).has_lora_slots:
-            return ""
+        model = self._settings.app.models[name]
         replicas = asyncio.run(serving_status(deployment)).replicas.values()
         if any(each.adapters_version != adapters_version(model.adapters) for each in replicas):
             return None

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from exserve.engine import lora_resizing
+from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.layers import lora
+from exserve.engine.runners.input_batch import BatchShape
+from exserve.engine.runners.new_slots import NewSlots
 from exserve.errors import ModelLoadError
 from tests.engine.driving import Result, run
 from tests.engine.lora.test_numbers import PROMPT, gap, request, score_together
@@ -78,6 +81,23 @@ def test_slots_that_find_no_memory_leave_the_old_ones(folders, monkeypatch):
     add_later(core, base, [small, small, large])
     kept, new = run(core, request(2, 1), request(3, 3))
     assert new.token_ids != kept.token_ids == before.token_ids
+
+
+def test_ranks_that_lack_different_kernels_launch_in_the_same_pieces():
+    def events(num_missing):
+        def launch(_):
+            seen.append("launch")
+            nvrtc.Kernel.deferred.update(dict.fromkeys(range(num_missing), list))
+
+        seen, shapes = [], [BatchShape(size, 1, 1, 0) for size in (1, 8)]
+        stacks = lora.LoraStacks(LoraLimits(), torch.device("cpu"), torch.float32)
+        slots = NewSlots(stacks, LoraLimits(), shapes, launch, seen.append, is_parallel=True)
+        while not slots.advance().result():
+            seen.append("step")
+        return seen
+
+    nvrtc = pytest.importorskip("exserve.kernels.hopper.nvrtc")
+    assert events(0) == events(1) == events(3)
 
 
 @needs_gpu
