@@ -1,8 +1,8 @@
 """How soon an evicted conversation gets its first token, and what that costs other streams.
 
 Two long conversations take turns on a KV cache that has room for one, so each turn evicts the
-other. An engine with a host cache swaps it back in, and one without computes it again. Unless the
-host has room for both, a turn also swaps the other out.
+other. An engine with a host cache swaps it back in, and one without computes it again. The host
+keeps its copies, so a turn swaps anything out only if it follows a new conversation instead.
 """
 
 import argparse
@@ -37,18 +37,26 @@ class Conversations:
     def __init__(self, core: EngineCore, context: int, vocab_size: int) -> None:
         self._core, self._vocab_size = core, vocab_size
         self._rng, self._ids = random.Random(0), itertools.count()
-        self._histories = itertools.cycle([self._tokens(context - _NEW_TOKENS) for _ in range(2)])
+        self._history, self._other = (self._tokens(context - _NEW_TOKENS) for _ in range(2))
 
-    def play_round(self, others: Workload) -> tuple[float, ...]:
-        """The others alone, one conversation's turn alone, and the other's turn beside them."""
-        _, _, undisturbed_s = self.play(others, has_turn=False)
-        alone_s, num_cached, _ = self.play(None)
+    def play_round(self, others: Workload, follows_new: bool) -> tuple[float, ...]:
+        """The others alone, and a turn of one conversation alone and then beside them."""
+
+        def evict() -> None:
+            self.play(None, self._tokens(len(self._other)) if follows_new else self._other)
+
+        _, _, undisturbed_s = self.play(others, None)
+        evict()
+        alone_s, num_cached, _ = self.play(None, self._history)
+        evict()
         before = self._core.stats.num_swapped_out
-        beside_s, _, others_s = self.play(others)
+        beside_s, _, others_s = self.play(others, self._history)
         num_out = (self._core.stats.num_swapped_out - before) * self._core.limits.page_size
         return undisturbed_s, num_cached, num_out, alone_s, beside_s, others_s
 
-    def play(self, others: Workload | None, has_turn: bool = True) -> tuple[float, int, float]:
+    def play(
+        self, others: Workload | None, history: tuple[int, ...] | None
+    ) -> tuple[float, int, float]:
         """The turn's seconds to a token and its cached tokens, and the others' seconds in all.
 
         The turn arrives once the others are decoding.
@@ -60,9 +68,9 @@ class Conversations:
             core.add_request(replace(request, id=request_id))
         turn_id, arrived, ended = next(self._ids), None, began
         first_token_s, num_cached = 0.0, 0
-        while not core.is_idle or (has_turn and arrived is None):
-            if has_turn and arrived is None and not silent:
-                prompt_ids, arrived = next(self._histories) + self._tokens(), time.monotonic()
+        while not core.is_idle or (history and arrived is None):
+            if history and arrived is None and not silent:
+                prompt_ids, arrived = history + self._tokens(), time.monotonic()
                 core.add_request(EngineCoreRequest(turn_id, prompt_ids, 1))
             for output in core.step():
                 if output.error:
@@ -97,13 +105,17 @@ def main() -> None:
         core = EngineCore(lambda: warm_up(runner) if runner.limits.overlaps else runner, ())
         return Conversations(core, context, architecture.vocab_size)
 
-    engines = {"Recomputed": open_core(None)}
-    engines |= {f"From a host cache of {size}": open_core(size) for size in options.host_cache}
+    swapping = open_core(options.host_cache)
+    cases = {
+        "Recomputed": (open_core(None), False),
+        "From the host cache": (swapping, False),
+        "The same, after a new conversation": (swapping, True),
+    }
     gc.freeze()  # As in the engine process.
     rows, undisturbed_s = [], 0.0
-    for name, chats in engines.items():
+    for name, (chats, follows_new) in cases.items():
         # The first round fills the caches.
-        _, *rounds = (chats.play_round(others) for _ in range(1 + options.repeats))
+        _, *rounds = (chats.play_round(others, follows_new) for _ in range(1 + options.repeats))
         undisturbed_s, num_cached, num_out, alone_s, beside_s, others_s = map(
             statistics.median, zip(*rounds, strict=True)
         )
@@ -120,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", help="a folder or hub id, in place of the random 8B model")
     add("--context", type=positive, default=32_768, help="default: 32768")
-    add("--host-cache", nargs="+", default=["10GiB", "4.5GiB"], help="default: 10GiB 4.5GiB")
+    add("--host-cache", default="16GiB", help="default: 16GiB")
     add("--streams", type=positive, default=16, help="default: 16")
     add("--output-len", type=positive, default=256, help="of each other stream; default: 256")
     add("--repeats", type=positive, default=5, help="default: 5")

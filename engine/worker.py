@@ -237,8 +237,9 @@ def main(load: Loader | None = None) -> None:
                 lambda: pipe.send(WarmingUp()), lambda reason: pipe.send(Failed(reason))
             )
             startup.lap("imports")
-            if not pipe.wait(_STANDBY_S):
-                startup.lap("waiting")
+            has_model = pipe.wait(_STANDBY_S)
+            startup.lap("waiting")
+            if not has_model:
                 # A vision tower or transformers' modules would need most of what this imports.
                 importlib.import_module("transformers.models.llama.configuration_llama")
         run(pipe, load)

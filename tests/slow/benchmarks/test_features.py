@@ -56,15 +56,14 @@ def test_constrained_streams_are_compared_with_free_ones(table_of):
 
 
 def test_a_swapped_conversation_is_compared_with_a_recomputed_one(tiny_folder, monkeypatch, capsys):
-    flags = ["--context=600", "--streams=1", "--output-len=8", "--repeats=1"]
-    flags += ["--host-cache", "16MiB", "1MiB"]
+    flags = ["--context=600", "--host-cache=16MiB", "--streams=1", "--output-len=8", "--repeats=1"]
     monkeypatch.setattr(sys, "argv", ["", "--model", str(tiny_folder), *flags])
     monkeypatch.setattr("gc.freeze", lambda: None)
     host_cache.main()
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     cached, swapped_out = ([int(line.split(" | ")[i]) for line in lines[2:]] for i in (1, 2))
     assert cached[0] < 300 < 568 <= min(cached[1:])
-    assert swapped_out[0] == 0 <= swapped_out[1] < swapped_out[2]
+    assert swapped_out[0] == 0 <= swapped_out[1] < 100 < 300 < swapped_out[2]
 
 
 @pytest.mark.parametrize("late", [[], ["--late"]])
