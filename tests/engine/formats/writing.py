@@ -86,6 +86,7 @@ def compress_folder(folder, twin, schemes, respell=lambda parts: parts, declared
             parts, exact[name] = compress(stored.pop(name), scheme)
             stored |= {f"{module}.{part}": each for part, each in respell(parts).items()}
     for place, tensors in (folder, stored), (twin, exact):
+        tensors = {name: each.contiguous() for name, each in tensors.items()}
         save_file(tensors, place / "model.safetensors", {"format": "pt"})
     groups = {str(i): json.loads(each.model_dump_json()) for i, each in enumerate(schemes.values())}
     declared = declared or {"quant_method": "compressed-tensors", "config_groups": groups}
