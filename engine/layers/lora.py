@@ -102,7 +102,7 @@ class LoraStacks:
 
     def __init__(self, limits: LoraLimits, device: torch.device, dtype: torch.dtype) -> None:
         self.slots = Slots(limits, {})
-        self._device, self._dtype = device, dtype
+        self.device, self._dtype = device, dtype
         self._targets: list[_Target] = []
         self._lazy_modules: list[tuple[Sequence[LinearConfig], Callable[[], object]]] = []
         self._adapters: dict[int, Future[Factors]] = {}
@@ -126,6 +126,15 @@ class LoraStacks:
         if self.adapts(*configs):
             once()
         return lambda: once() if self.adapts(*configs) else None
+
+    def num_bytes(self, limits: LoraLimits) -> int:
+        """Of such slots, on this rank."""
+        num_values = 0
+        for config, order, outputs in self._targets:
+            num_inputs = config.num_inputs if order is None else len(order)
+            num_outputs = sum(config.widths if outputs is None else map(len, outputs))
+            num_values += limits.stack_size(config) * (num_inputs + num_outputs)
+        return num_values * self._dtype.itemsize
 
     def fill(self, slots: Slots) -> Iterator[None]:
         """Give new slots their empty stacks, with a pause after each."""
@@ -153,7 +162,7 @@ class LoraStacks:
 
     def _allocate(self, slots: Slots, index: int) -> None:
         if slots.limits.stack_size((target := self._targets[index]).config):
-            slots.layers[index] = _Layer(target, slots.limits, self._device, self._dtype)
+            slots.layers[index] = _Layer(target, slots.limits, self.device, self._dtype)
 
     def _read(self, adapter: LoraAdapter) -> Factors:
         factors = {}

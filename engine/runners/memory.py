@@ -19,6 +19,7 @@ from exserve.engine.models.base import Model
 from exserve.engine.parallel.collectives import ALONE, Group
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.runners.host_cache import num_staging_pages
+from exserve.engine.runners.new_slots import ADAPTER_SLACK_BYTES
 from exserve.engine.sampling.sampler import MAX_LOGPROB_ROWS
 from exserve.engine.speculation.head import scratch_tokens
 from exserve.errors import ModelLoadError
@@ -31,8 +32,6 @@ FULL_GPU_MEMORY_FRACTION = 0.96
 CPU_CACHE_FRACTION = 0.1
 GPU_SLACK_BYTES = 384 * 2**20
 """For CUDA graphs, cuBLAS's workspaces and kernels that load on first use."""
-ADAPTER_SLACK_BYTES = 256 * 2**20
-"""For the second set of graphs."""
 GPU_STEP_SIZES = ((256, 4096), (64, 1024), (16, 256))
 """Rows and prompt tokens. The first is the default, and the rest are for a card that is full."""
 LARGE_GPU_BYTES, LARGE_GPU_STEP_SIZE = 64 * 2**30, (256, 8192)

@@ -203,8 +203,8 @@ class ModelRunner:
 
     def end_resizing(self, has_succeeded: bool) -> None:
         new_slots, self._new_slots = self._new_slots, None
-        if new_slots and has_succeeded:
-            new_slots.use()
+        if new_slots:
+            new_slots.end(has_succeeded)
 
     def check_device(self) -> None:
         for device in self._cache.memory:

@@ -1,6 +1,7 @@
 """Making new LoRA slots, with their kernels and CUDA graphs, while steps go on with the old."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,6 +11,9 @@ from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.layers.lora import LoraStacks, Slots
 from exserve.engine.runners.input_batch import BatchShape
 from exserve.errors import ModelLoadError
+
+ADAPTER_SLACK_BYTES = 256 * 2**20
+"""For the CUDA graphs of steps with adapters."""
 
 Compilations = list[Callable[[], object]]
 AddGraph = Callable[[], None]
@@ -57,13 +61,17 @@ class NewSlots:
             )
         return outcome
 
-    def use(self) -> None:
-        self._stacks.slots = self._slots
-        for add in filter(None, map(self._graphs.get, self._shapes)):
-            add()
+    def end(self, has_succeeded: bool) -> None:
+        self._pieces.close()  # Or it would keep unused slots until a collection.
+        if has_succeeded:
+            self._stacks.slots = self._slots
+            for add in filter(None, map(self._graphs.get, self._shapes)):
+                add()
 
-    def _each_piece(self) -> Iterator[Compilations]:
+    def _each_piece(self) -> Generator[Compilations, None, None]:
         """After each piece, what the next one needs compiled."""
+        if self._stacks.num_bytes(self._slots.limits) > spare_bytes(self._stacks.device):
+            raise torch.OutOfMemoryError
         for _ in self._stacks.fill(self._slots):
             yield []
         self._can_recover = not self._is_parallel  # A step that fails leaves ranks out of step.
@@ -85,6 +93,13 @@ class NewSlots:
             yield
         finally:
             self._stacks.slots = in_force
+
+
+def spare_bytes(device: torch.device) -> float:
+    """Without the blocks in torch's cache, which long steps need."""
+    if device.type == "cpu":
+        return math.inf
+    return torch.cuda.mem_get_info(device)[0] - ADAPTER_SLACK_BYTES
 
 
 def _compile(compilations: Compilations) -> bool:

@@ -182,7 +182,9 @@ class Launch:
     def _adapter_error(self, name: str, deployment: Details) -> str | None:
         """Why a replica has refused an adapter. Empty if none has, and `None` until all know."""
         model = self._settings.app.models[name]
-        replicas = asyncio.run(serving_status(deployment)).replicas.values()
+        replicas = (status := asyncio.run(serving_status(deployment))).replicas.values()
+        if model.adapters and status.state == "unknown":  # None of them has answered.
+            return None
         if any(each.adapters_version != adapters_version(model.adapters) for each in replicas):
             return None
         return next((error for each in replicas for error in each.adapter_errors), "")

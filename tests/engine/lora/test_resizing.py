@@ -9,8 +9,8 @@ import torch
 from exserve.engine import lora_resizing
 from exserve.engine.checkpoint.lora_limits import LoraLimits
 from exserve.engine.layers import lora
+from exserve.engine.runners import new_slots
 from exserve.engine.runners.input_batch import BatchShape
-from exserve.engine.runners.new_slots import NewSlots
 from exserve.errors import ModelLoadError
 from tests.engine.driving import Result, run
 from tests.engine.lora.test_numbers import PROMPT, gap, request, score_together
@@ -83,6 +83,17 @@ def test_slots_that_find_no_memory_leave_the_old_ones(folders, monkeypatch):
     assert new.token_ids != kept.token_ids == before.token_ids
 
 
+def test_slots_are_made_only_in_memory_that_steps_do_not_need(folders, monkeypatch):
+    base, _, _, large = folders
+    layers = open_adapted(base, [large])._runner.model.loras.slots.layers.values()
+    needed = sum(each.stack.a.nbytes + each.stack.b.nbytes for each in layers)
+    monkeypatch.setattr(new_slots, "spare_bytes", lambda _: needed - 1)
+    with pytest.raises(ModelLoadError, match="too little memory"):
+        add_later(open_adapted(base, []), base, [large])
+    monkeypatch.setattr(new_slots, "spare_bytes", lambda _: needed)
+    add_later(open_adapted(base, []), base, [large])
+
+
 def test_ranks_that_lack_different_kernels_launch_in_the_same_pieces():
     def events(num_missing):
         def launch(_):
@@ -91,7 +102,7 @@ def test_ranks_that_lack_different_kernels_launch_in_the_same_pieces():
 
         seen, shapes = [], [BatchShape(size, 1, 1, 0) for size in (1, 8)]
         stacks = lora.LoraStacks(LoraLimits(), torch.device("cpu"), torch.float32)
-        slots = NewSlots(stacks, LoraLimits(), shapes, launch, seen.append, is_parallel=True)
+        slots = new_slots.NewSlots(stacks, LoraLimits(), shapes, launch, seen.append, True)
         while not slots.advance().result():
             seen.append("step")
         return seen
