@@ -124,7 +124,7 @@ def test_adapters_weigh_what_the_engine_then_holds(tmp_path, tiny_folder, monkey
     folders = [write_adapter(tmp_path / str(rank), tiny_folder, targets, rank) for rank in (3, 8)]
     adapters = [LoraAdapter.open("a", folder, weights.checkpoint) for folder in folders]
     plain = case(weights, CPU_ONLY, device="cpu")
-    monkeypatch.setattr(loader, "LoraLinear", lambda *parts: stacks.append(parts[1]) or parts[0])
+    monkeypatch.setattr(loader, "LoraLinear", lambda *parts: stacks.append(parts[1]()) or parts[0])
     load_decoder(weights.checkpoint, plain.config, adapters)
     added = replace(plain, adapters=adapters).footprint.weight_bytes - plain.footprint.weight_bytes
     assert added == sum(stack.a.nbytes + stack.b.nbytes for stack in stacks if stack) > 0
