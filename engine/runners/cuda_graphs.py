@@ -90,10 +90,11 @@ class CudaGraphs(Generic[_T]):
         inputs: InputBatch,
         shapes: Sequence[BatchShape],
     ) -> None:
-        self._forward, self._inputs = forward, inputs
+        """It does not keep `forward`, whose runner would then be freed only by a collection."""
+        self._inputs = inputs
         self._replays: dict[BatchShape, Callable[[], None]] = {}
         self.results: dict[BatchShape, _T] = {}
-        captured = {shape: self.capture(shape) for shape in sorted(shapes, reverse=True)}
+        captured = {shape: self.capture(forward, shape) for shape in sorted(shapes, reverse=True)}
         for shape in shapes:
             self.add(shape, *captured[shape])
 
@@ -101,9 +102,11 @@ class CudaGraphs(Generic[_T]):
     def pool(self) -> GraphPool:
         return GraphPool()
 
-    def capture(self, shape: BatchShape) -> tuple[Callable[[], None], _T]:
+    def capture(
+        self, forward: Callable[[ForwardBatch], _T], shape: BatchShape
+    ) -> tuple[Callable[[], None], _T]:
         """It overwrites the inputs, and no step uses it until it is added."""
-        return self.pool.capture(partial(self._forward, self._inputs.write([], shape)))
+        return self.pool.capture(partial(forward, self._inputs.write([], shape)))
 
     def add(self, shape: BatchShape, replay: Callable[[], None], result: _T) -> None:
         """In the order of `graph_shapes`, or in place of that shape's graph."""

@@ -226,7 +226,7 @@ class ModelRunner:
         """For a shape that has a graph without adapters. Returns what puts the new one to use."""
         if shape._replace(has_adapters=False) not in self._graphs.results:
             return None
-        _, (_, logits) = graph = self._graphs.capture(shape)
+        _, (_, logits) = graph = self._graphs.capture(self._graph_forward, shape)
         sampler = {} if logits is None else {shape: self._capture_sampler(logits)}
 
         def add() -> None:

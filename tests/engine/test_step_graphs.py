@@ -1,14 +1,19 @@
 """The head and the sampler inside graphs. Without a GPU, a replay is a call into fixed tensors."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
+from exserve.config import ModelConfig
 from exserve.engine import loading
+from exserve.engine.checkpoint.checkpoint import Checkpoint
 from exserve.engine.models.decoder import Decoder
 from exserve.engine.runners import cuda_graphs, model_runner
 from exserve.engine.runners.base import SamplingMetadata
+from exserve.engine.runners.input_batch import BatchShape
 from exserve.engine.sampling.params import SamplingParams
 from exserve.engine.sampling.sampler import SamplerGraph
 from exserve.engine.scheduling.output import ScheduledRequest, SchedulerOutput
@@ -127,3 +132,24 @@ def test_the_warm_up_has_steps_as_long_as_several_prompts_make(tiny_folder, monk
     monkeypatch.setattr(runner, "forward", counting)
     model_runner.warm_up(runner)
     assert {size for size in sizes if size > 256} == {513, 1024, 1100}
+
+
+def test_a_dropped_runner_frees_its_cache_without_a_collection(tiny_folder):
+    config = ModelConfig(model="m", device=DEVICE, cache_tokens=256, max_batch_size=2)
+    gc.disable()
+    try:
+        runner = weakref.ref(loading.load_runner(Checkpoint.open(tiny_folder), config, 1024))
+        assert runner() is None
+    finally:
+        gc.enable()
+
+
+def test_a_graph_that_is_captured_later_gives_the_same_logits(open_core):
+    runner, shape = open_core()._runner, BatchShape(4, 4, 4, 0)
+    decode(runner, 4)
+    first, expected = runner._logits, runner._logits.clone()
+    with torch.inference_mode():
+        runner._capture(shape)()
+    decode(runner, 4)
+    assert runner._logits is not first
+    assert torch.equal(runner._logits, expected)
