@@ -127,8 +127,8 @@ class AdapterRegistry:
 
     def _open(self, name: str, source: str) -> tuple[LoraAdapter, LoraLimits | None]:
         """With the larger slots that it needs, if any. Requests may still use the present ones."""
-        checkpoint, config = self._checkpoint, self._config
-        config = config.model_copy(update={"adapters": dict(self._wanted) or {name: source}})
+        checkpoint = self._checkpoint
+        config = self._config.model_copy(update={"adapters": {**self._wanted, name: source}})
         check_takes_adapters(config, checkpoint)
         if checkpoint.architecture.decoder is None:
             reason = f"it needs the native runner, which lacks this architecture; {MERGE_IT}"
