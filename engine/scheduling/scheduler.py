@@ -9,6 +9,7 @@ from exserve.engine.processors import LogitsProcessor
 from exserve.engine.runners.base import EngineLimits
 from exserve.engine.scheduling.lora_slots import LoraSlots
 from exserve.engine.scheduling.output import ScheduledRequest, SchedulerOutput
+from exserve.engine.scheduling.prefill_budget import PrefillBudget
 from exserve.engine.scheduling.queue import RequestQueue
 from exserve.engine.scheduling.sequence import Arrival, SequenceState
 from exserve.engine.types import EngineCoreRequest, SchedulerStats
@@ -17,9 +18,6 @@ NUM_BACKFILL_TENANTS = 8
 """How many tenants are tried for a place in one step."""
 PUBLISH_INTERVAL = 16
 """In tokens: how often a decode's pages are offered to the prefix cache."""
-
-SHORT_STEP_TOKENS = 1024
-"""The prefill budget shrinks to this, or to a quarter of `chunk_size` if that is less."""
 
 
 class Scheduler:
@@ -88,20 +86,19 @@ class Scheduler:
             self._queue.add(sequence)
         rows: list[ScheduledRequest] = []
         budget = self._prefill_budget()
-        spare = self._limits.chunk_size - budget
         self._num_steps += 1
         for sequence in self._candidates(rows):
             if (num_tokens := sequence.num_uncomputed) > 1:
-                num_tokens = min(num_tokens, max(budget, 1))
+                num_tokens = budget.chunk_of(num_tokens)
             lacks_mask = not sequence.has_mask and sequence.defers_masks
             if lacks_mask or (sequence in self._swapping and self._sits_out(sequence, rows)):
                 num_tokens = 0
             if sequence.request.embeddings:
-                num_tokens = sequence.fit_chunk(num_tokens, budget + spare)
+                num_tokens = sequence.fit_chunk(num_tokens, budget.most_tokens)
             if num_tokens and (row := self._schedule_or_preempt(sequence, num_tokens)):
                 rows.append(row)
-                budget -= len(row.token_ids) if len(row.token_ids) > 1 else 0
-            if budget <= 0 and sequence is next(reversed(self._running.values()), None):
+                budget.spend(len(row.token_ids))
+            if budget.is_spent and sequence is next(reversed(self._running.values()), None):
                 break
         self._queue.put_back()
 
@@ -138,25 +135,17 @@ class Scheduler:
         self._cache.pool.forget_contents()
         self._lora_slots.forget_loads()
 
-    def _prefill_budget(self) -> int:
-        """Chunked prefill, with a token budget that shrinks as the share of decodes grows.
-
-        Long chunks prefill fastest, but delay every decode. Only decodes that began before the next
-        prompt came are counted, so a burst of prompts keeps the whole budget.
-        """
+    def _prefill_budget(self) -> PrefillBudget:
+        """Only decodes that began before the next prompt came shrink it, so a burst has it all."""
         chunk_size = self._limits.chunk_size
         prompts = (each for each in self._running.values() if each.num_uncomputed > 1)
         if (prompt := next(prompts, None) or next(iter(self._queue.heads(1)), None)) is None:
-            return chunk_size
+            return PrefillBudget(chunk_size)
         decodes = [each for each in self._running.values() if each.num_uncomputed <= 1]
         num_steps_waited = self._num_steps - prompt.arrival.step
         num_earlier = sum(each.num_outputs > num_steps_waited for each in decodes)
-        num_sequences = len(self._running) + self._queue.num_waiting
-        num_parts = max(chunk_size // SHORT_STEP_TOKENS, 4)
-        num_lost = num_parts * num_earlier // min(num_sequences, self._limits.max_batch_size)
-        step_size = chunk_size * max(num_parts - num_lost, 1) // num_parts
-        # With the decodes, the step should be a round number of tokens, as the GEMMs' tiles are.
-        return max(step_size - len(decodes), step_size // 2, 1)
+        batch_size = min(len(self._running) + self._queue.num_waiting, self._limits.max_batch_size)
+        return PrefillBudget(chunk_size, len(decodes), num_earlier, batch_size)
 
     def _sits_out(self, sequence: SequenceState, rows: list[ScheduledRequest]) -> bool:
         """A step waits for the swaps of its rows' pages, so it takes this one only if it must."""

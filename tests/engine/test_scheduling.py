@@ -111,6 +111,50 @@ def test_beside_many_decodes_a_step_is_as_short_whatever_the_longest(chunk_size,
     assert sum(len(row.token_ids) for row in runner.steps[-1].rows) == shortest
 
 
+def chunks_among_decodes(chunk_size, *prompts, cached=()):
+    """The prompt tokens of each step, once the prompts have arrived among 31 decodes."""
+    limits = replace(ROOMY, num_pages=8192, context_len=8192, max_batch_size=31 + len(prompts))
+    core = core_on(runner := FakeRunner(replace(limits, chunk_size=chunk_size)))
+    if cached:
+        run(core, EngineCoreRequest(99, cached, 1))
+    for number in range(31):
+        core.add_request(EngineCoreRequest(number, (number % VOCAB_SIZE,), 50))
+    for _ in range(5):
+        core.step()
+    runner.steps.clear()
+    requests = [EngineCoreRequest(31 + i, each, 1) for i, each in enumerate(prompts)]
+    for request in requests:
+        core.add_request(request)
+    for _ in range(10):
+        core.step()
+    steps = ([len(row.token_ids) for row in each.rows] for each in runner.steps)
+    return [chunks for step in steps if (chunks := [size for size in step if size > 1])]
+
+
+@pytest.mark.parametrize(
+    ("chunk_size", "length", "chunks"),
+    [
+        (8192, 1500, [993, 507]),
+        (8192, 3000, [2017, 983]),
+        (8192, 4096, [2017, 2079]),
+        (8192, 4400, [2017, 2017, 366]),
+        (32768, 5000, [2017, 2017, 966]),
+        (4096, 4096, [993, 993, 993, 1117]),
+    ],
+)
+def test_among_decodes_a_long_prompt_takes_longer_steps(chunk_size, length, chunks):
+    assert chunks_among_decodes(chunk_size, prompt(length)) == [[each] for each in chunks]
+
+
+def test_a_cached_prefix_does_not_make_a_prompt_long():
+    assert chunks_among_decodes(8192, prompt(5500), cached=prompt(4000)) == [[993], [507]]
+
+
+def test_only_a_step_s_first_prompt_can_lengthen_it():
+    steps = chunks_among_decodes(8192, prompt(300, 1), prompt(4000, 2), prompt(300, 3))
+    assert steps == [[300, 693], [2016], [993], [298, 300]]
+
+
 @pytest.mark.parametrize(("head_start", "chunk_size"), [(0, 15), (3, 7)])
 def test_a_long_prefill_shares_its_steps_and_yields_to_earlier_decodes(head_start, chunk_size):
     runner = FakeRunner(ROOMY)
