@@ -89,7 +89,7 @@ class Scheduler:
         self._num_steps += 1
         for sequence in self._candidates(rows):
             if (num_tokens := sequence.num_uncomputed) > 1:
-                num_tokens = budget.chunk_of(num_tokens)
+                num_tokens = budget.chunk_of(num_tokens, sequence.prefill_len)
             lacks_mask = not sequence.has_mask and sequence.defers_masks
             if lacks_mask or (sequence in self._swapping and self._sits_out(sequence, rows)):
                 num_tokens = 0

@@ -53,6 +53,8 @@ class SequenceState:
         """Tokens that can no longer be rewound. Only those are sent, or offered for reuse."""
         self.num_computed = 0
         """Tokens that are in the KV cache, or in a step that has been launched."""
+        self.prefill_len = 0
+        """Tokens that the prefix cache lacked at its latest admission."""
         self.runs_alone = False
         """It was in a step that failed, so it has steps to itself until it has sampled a token."""
         self.needs_recompute = False
@@ -118,7 +120,7 @@ class SequenceState:
         hit = self._cache.admit(self.page_tables, reusable_ids, len(self.token_ids), points)
         if hit is None:
             return False
-        self.num_computed = hit
+        self.num_computed, self.prefill_len = hit, len(self.token_ids) - hit
         if self._first_admission is None:
             num_cached = min(self.num_computed, len(self.request.prompt_ids))
             self._first_admission = time.monotonic(), num_cached

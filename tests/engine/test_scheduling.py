@@ -18,6 +18,7 @@ from tests.engine.fakes import (
     VOCAB_SIZE,
     BanPair,
     FakeRunner,
+    embedded,
     expected_output,
     expected_scores,
 )
@@ -136,7 +137,9 @@ def chunks_among_decodes(chunk_size, *prompts, cached=()):
     [
         (8192, 1500, [993, 507]),
         (8192, 3000, [2017, 983]),
+        (8192, 4000, [2017, 1983]),
         (8192, 4096, [2017, 2079]),
+        (8192, 6040, [2017, 2017, 2006]),
         (8192, 4400, [2017, 2017, 366]),
         (32768, 5000, [2017, 2017, 966]),
         (4096, 4096, [993, 993, 993, 1117]),
@@ -152,7 +155,20 @@ def test_a_cached_prefix_does_not_make_a_prompt_long():
 
 def test_only_a_step_s_first_prompt_can_lengthen_it():
     steps = chunks_among_decodes(8192, prompt(300, 1), prompt(4000, 2), prompt(300, 3))
-    assert steps == [[300, 693], [2016], [993], [298, 300]]
+    assert steps == [[300, 693], [2016], [1291], [300]]
+
+
+@pytest.mark.parametrize(("num_before", "chunks"), [(4, [[4, 12]]), (5, [[5], [12]])])
+def test_a_bidirectional_block_waits_for_a_step_with_room_for_it(num_before, chunks):
+    request = embedded(EngineCoreRequest(1, prompt(12), 1), (0, 12))
+    [(start, block)] = request.embeddings
+    request = replace(request, embeddings=((start, replace(block, is_bidirectional=True)),))
+    run(
+        core_on(runner := FakeRunner(ROOMY)),
+        EngineCoreRequest(0, prompt(num_before, 1), 1),
+        request,
+    )
+    assert [[len(row.token_ids) for row in each.rows] for each in runner.steps] == chunks
 
 
 @pytest.mark.parametrize(("head_start", "chunk_size"), [(0, 15), (3, 7)])
