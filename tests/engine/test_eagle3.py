@@ -247,7 +247,8 @@ def test_a_head_changes_neither_the_model_s_dtype_nor_its_matrices(target, tmp_p
 def test_a_head_is_rounded_beside_exl3(vocab_size, is_copied, device, tmp_path):
     """EXL3's padding is not rounded, so an LM head that has some is shared as it is."""
     model = build(AutoModelForCausalLM, MODEL | {"vocab_size": vocab_size})
-    folder = write_exl3(model, tmp_path / "model", plain=("lm_head",))
+    kinds = [("mul1", 4)]  # A GPU would take minutes to compile the kernels of every kind.
+    folder = write_exl3(model, tmp_path / "model", kinds, plain=("lm_head",))
     head = saved_head(tmp_path, "specforge")
     edit_weights(tmp_path, {"lm_head.weight": None})
     checkpoint, _ = joined(folder, tmp_path)
