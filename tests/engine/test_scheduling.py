@@ -99,21 +99,8 @@ def test_short_chats_without_a_token_limit_all_run_together():
     assert core.stats == SchedulerStats(0, num_running=8, num_used_pages=8, num_preemptions=0)
 
 
-@pytest.mark.parametrize(("chunk_size", "shortest"), [(1024, 256), (4096, 1024), (8192, 1024)])
-def test_beside_many_decodes_a_step_is_as_short_whatever_the_longest(chunk_size, shortest):
-    limits = replace(ROOMY, num_pages=4096, context_len=4096, max_batch_size=32)
-    core = core_on(runner := FakeRunner(replace(limits, chunk_size=chunk_size)))
-    for number in range(31):
-        core.add_request(EngineCoreRequest(number, (number % VOCAB_SIZE,), 50))
-    for _ in range(5):
-        core.step()
-    core.add_request(EngineCoreRequest(31, prompt(2000), 1))
-    core.step()
-    assert sum(len(row.token_ids) for row in runner.steps[-1].rows) == shortest
-
-
-def chunks_among_decodes(chunk_size, *prompts, cached=()):
-    """The prompt tokens of each step, once the prompts have arrived among 31 decodes."""
+def rows_among_decodes(chunk_size, *prompts, cached=()):
+    """The lengths of each step's rows, once the prompts have arrived among 31 decodes."""
     limits = replace(ROOMY, num_pages=8192, context_len=8192, max_batch_size=31 + len(prompts))
     core = core_on(runner := FakeRunner(replace(limits, chunk_size=chunk_size)))
     if cached:
@@ -123,13 +110,21 @@ def chunks_among_decodes(chunk_size, *prompts, cached=()):
     for _ in range(5):
         core.step()
     runner.steps.clear()
-    requests = [EngineCoreRequest(31 + i, each, 1) for i, each in enumerate(prompts)]
-    for request in requests:
-        core.add_request(request)
+    for number, each in enumerate(prompts, 31):
+        core.add_request(EngineCoreRequest(number, each, 1))
     for _ in range(10):
         core.step()
-    steps = ([len(row.token_ids) for row in each.rows] for each in runner.steps)
+    return [[len(row.token_ids) for row in each.rows] for each in runner.steps]
+
+
+def chunks_among_decodes(chunk_size, *prompts, cached=()):
+    steps = rows_among_decodes(chunk_size, *prompts, cached=cached)
     return [chunks for step in steps if (chunks := [size for size in step if size > 1])]
+
+
+@pytest.mark.parametrize(("chunk_size", "shortest"), [(1024, 256), (4096, 1024), (8192, 1024)])
+def test_beside_many_decodes_a_step_is_as_short_whatever_the_longest(chunk_size, shortest):
+    assert sum(rows_among_decodes(chunk_size, prompt(2000))[0]) == shortest
 
 
 @pytest.mark.parametrize(
