@@ -76,3 +76,25 @@ def test_a_stream_outlives_a_rank_of_its_replica(ray_cluster, tiny_folder, reque
     assert status.engine_pid != engine.pid
     assert status.totals.num_failovers == 1
     assert answer.token_ids == llm.generate(fields).token_ids
+
+
+def test_a_deterministic_stream_keeps_its_bits_across_a_failover(ray_cluster, tiny_folder, request):
+    settings = {"model": str(tiny_folder), "device": "cpu", "cache_tokens": 1024}
+    model = exserve.ModelReplica.options(name="m").bind(settings | {"deterministic": True})
+    request.addfinalizer(lambda: serve.delete("exact"))
+    serve.run(model, name="exact", route_prefix=None)
+    llm = exserve.connect("m", app_name="exact")
+    fields = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True, "seed": 1, "logprobs": 3}
+    (whole,) = llm.generate(fields).choices
+    engine = psutil.Process(llm.status().engine_pid)
+
+    stream = llm.stream(fields)
+    begun = [next(stream)]
+    while len(exserve.Chunk.merge(begun).token_ids) < 20:
+        begun.append(next(stream))
+    engine.kill()
+    (resumed,) = exserve.Chunk.merge([*begun, *stream]).choices
+
+    assert llm.status().totals.num_failovers == 1
+    assert len(whole.logprobs) == 400
+    assert resumed.logprobs == whole.logprobs
